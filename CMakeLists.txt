@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.20)
+project(ssp_coll LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+set(SSP_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined or thread")
+if(SSP_SANITIZE)
+  add_compile_options(-fsanitize=${SSP_SANITIZE} -fno-omit-frame-pointer -g)
+  add_link_options(-fsanitize=${SSP_SANITIZE})
+endif()
+
+# Builds every source under <folder>/native into the extension module <package>.<name>.
+function(add_native_module folder package name)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/native/*.cpp)
+  if(NOT sources)
+    return()
+  endif()
+  nanobind_add_module(${name} NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${sources})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_include_directories(${name} SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
+  # Fused multiply-add would make a result's bits depend on the processor.
+  target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=off)
+  target_link_libraries(${name} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  install(TARGETS ${name} LIBRARY DESTINATION ${package})
+endfunction()
+
+add_native_module(rdma rdma _fabric)
+add_native_module(ssp_coll ssp_coll _engine)
+add_native_module(apps/matrix_factorization/ssp_mf ssp_mf _sgd)

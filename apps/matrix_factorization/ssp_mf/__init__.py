@@ -1,0 +1,1 @@
+"""Matrix factorization on ssp-coll. Its interface is the `ssp-run mf` command."""

@@ -1,0 +1,148 @@
+// One-sided memory between the ranks of a job. This header is all that a user of the layer sees.
+//
+// Nothing here blocks, and nothing is thread-safe except where it says so: the caller holds one
+// lock around a fabric and its links.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace rdma {
+
+inline constexpr size_t kMaxNoticeBytes = 120;
+inline constexpr size_t kMaxControlBytes = size_t{16} << 20;
+inline constexpr size_t kMaxRails = 4;
+
+// A limit of this host. The message gives the need, the limit and the fix.
+struct ResourceError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// A fault of the fabric, or a request outside a region.
+struct TransportError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// What a peer needs to reach a region. It travels as plain bytes.
+struct RegionKey {
+  uint64_t id = 0;  // never reused within a rank
+  uint64_t size = 0;
+  uint64_t arena_offset = 0;       // shm
+  uint64_t address = 0;            // verbs
+  uint32_t rkeys[kMaxRails] = {};  // verbs, one for each device in use
+};
+
+// Page-aligned, zeroed memory that peers can reach. It may outlive its fabric, and its last
+// reference may be dropped on any thread without the lock.
+class Region {
+ public:
+  virtual ~Region() = default;
+  // Backs the first `bytes` with memory, so that touching them cannot fail. Throws ResourceError.
+  virtual void commit(size_t bytes) = 0;
+  std::byte* data() const { return data_; }
+  size_t size() const { return key_.size; }
+  const RegionKey& key() const { return key_; }
+
+ protected:
+  std::byte* data_ = nullptr;
+  RegionKey key_;
+};
+
+// The data path to one peer. Writes and notices are queued, and leave in order at Fabric::flush.
+class Link {
+ public:
+  virtual ~Link() = default;
+
+  // True if the peer's regions can be read in place, with `map`.
+  virtual bool shares_memory() const { return false; }
+  // A read-only view of a peer's region. Like a Region, it may outlive the fabric.
+  virtual std::shared_ptr<const std::byte> map(const RegionKey&) {
+    throw TransportError("this link cannot map a peer's memory");
+  }
+
+  // Copies into a peer's region, after checking both ranges. The source must stay unchanged
+  // until the peer has seen a later notice; the link keeps it alive for as long as it reads it.
+  virtual void write(const std::shared_ptr<Region>& source, size_t source_offset,
+                     const RegionKey& target, size_t target_offset, size_t bytes) = 0;
+
+  // The flag: 1 to kMaxNoticeBytes that the peer sees once all earlier writes on this link, and
+  // all earlier stores to a region that it maps, are visible. Never refused: a notice that the
+  // peer has no room for waits here, and the link wakes the peer to make room.
+  virtual void notify(std::string_view notice, bool urgent) = 0;
+
+  // Bytes of writes that have not left this host yet.
+  virtual size_t backlog() const = 0;
+};
+
+// Handlers may queue writes, notices and control messages. They do not poll, flush or throw.
+// The bytes have no alignment and are valid only during the call.
+class Receiver {
+ public:
+  virtual void on_notice(int peer, std::string_view notice) = 0;
+  virtual void on_control(int peer, std::string_view message) = 0;
+  // The peer's connection ended. Comes once, after every control message that arrived.
+  virtual void on_disconnect(int peer, const std::string& reason) = 0;
+  // The data path to a peer failed (-1: to all peers). What is queued for it later is dropped.
+  virtual void on_fault(int peer, const std::string& reason) = 0;
+
+ protected:
+  ~Receiver() = default;
+};
+
+// Which notices must make Fabric::fd readable. It may also become readable for less.
+enum class Wake : uint32_t { never, urgent, always };
+
+using Counters = std::map<std::string, uint64_t>;
+
+class Fabric {
+ public:
+  virtual ~Fabric() = default;
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+
+  // A region for exchanges with `peers`, of which the first `committed` bytes are backed at once.
+  virtual std::shared_ptr<Region> allocate(size_t bytes, size_t committed,
+                                           const std::vector<int>& peers) = 0;
+
+  // Connects on first use, by either side, and queues until it has.
+  virtual Link& link(int peer) = 0;
+
+  // Queues a message on the socket that every pair of ranks has. Control messages keep their own
+  // order, always wake the peer, and have no order relative to notices.
+  virtual void send_control(int peer, std::string_view message) = 0;
+
+  // Sends what was queued, with one doorbell for each peer. Nearly free when nothing was.
+  virtual void flush() = 0;
+
+  // Delivers a bounded batch of notices and moves backlogs on. Makes no system call on shm or
+  // verbs, so it can be spun on. Returns whether anything happened.
+  virtual bool poll(Receiver&) = 0;
+
+  // Serves whatever made `fd` readable: doorbells, completion events and sockets.
+  virtual bool poll_events(Receiver&) = 0;
+
+  // Says what must wake this rank from now on. Control messages, disconnects, faults and room for
+  // a backlog always do. Returns false if something that should wake it is already waiting: poll,
+  // then arm again. One wake-up may use the arming up. On shm it costs no system call.
+  virtual bool arm(Wake) = 0;
+
+  // Readable, level-triggered, while poll_events has work. Any thread may wait on it.
+  virtual int fd() const = 0;
+
+  // True once every control message has been handed to the kernel, or its peer is gone.
+  virtual bool control_drained() const = 0;
+
+  // Running totals, named like "verbs.inline_posts".
+  virtual Counters counters() const = 0;
+
+  // Closes every connection and descriptor. A second call is harmless.
+  virtual void close() = 0;
+};
+
+}  // namespace rdma

@@ -1,0 +1,36 @@
+// What a transport gives the fabric. The methods mean what their namesakes in fabric.hpp do.
+#pragma once
+
+#include <functional>
+
+#include "rdma/native/fabric.hpp"
+
+namespace rdma {
+
+// Carries a transport's own set-up messages, in order, to its `on_setup` on a peer.
+using SetupSender = std::function<void(int peer, std::string_view message)>;
+
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  // Called once, before anything else.
+  virtual void attach(SetupSender) {}
+  virtual void on_setup(int /*peer*/, std::string_view /*message*/, Receiver&) {}
+
+  // Makes memory reachable and fills in this transport's part of its key. Dropping the returned
+  // handle undoes that, on any thread and also after `close`.
+  virtual std::shared_ptr<void> enroll(std::byte* data, RegionKey& key) = 0;
+
+  virtual Link& link(int peer) = 0;
+  virtual void flush() = 0;
+  virtual bool poll(Receiver&) = 0;
+  virtual bool poll_events(Receiver&) = 0;
+  virtual bool arm(Wake) = 0;
+  // The descriptors whose readability calls for poll_events. The set never changes.
+  virtual std::vector<int> fds() const = 0;
+  virtual void add_counters(Counters&) const = 0;
+  virtual void close() = 0;
+};
+
+}  // namespace rdma

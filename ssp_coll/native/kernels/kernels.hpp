@@ -1,0 +1,49 @@
+// Element-wise work on host memory. Pointers need only the alignment of their element.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace ssp {
+
+enum class Dtype : uint8_t {
+  float16,
+  bfloat16,
+  float32,
+  float64,
+  complex64,
+  complex128,
+  int32,
+  int64
+};
+enum class Op : uint8_t { sum, prod, min, max };
+
+constexpr size_t size_of(Dtype dtype) {
+  constexpr size_t sizes[] = {2, 2, 4, 8, 8, 16, 4, 8};
+  return sizes[static_cast<size_t>(dtype)];
+}
+
+struct Reduction {
+  Dtype dtype;
+  Op op;
+  uint32_t divisor = 1;       // for a mean; floating and complex types only
+  bool bypass_cache = false;  // a hint that `out` will have left the cache before it is read
+};
+
+// out = (((inputs[0] op inputs[1]) op inputs[2]) ...) / divisor, for one or more inputs.
+// `out` may be any of the inputs, but may not overlap one in part. The bits depend only on the
+// inputs and their order. 16-bit floats are folded in float32 and rounded once, integers wrap,
+// and min and max propagate NaN.
+void reduce(const Reduction&, void* out, const void* const* inputs, size_t input_count,
+            size_t count);
+
+// Between a 16-bit float type and float32, either way. Rounds to nearest even.
+void convert(Dtype to, void* out, Dtype from, const void* in, size_t count);
+
+// The result of `op` over no contributions: 0, 1, or the largest or least value.
+void fill_identity(Dtype, Op, void* out, size_t count);
+
+// The instruction set chosen at run time, such as "avx2".
+const char* kernel_isa();
+
+}  // namespace ssp
