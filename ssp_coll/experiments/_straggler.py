@@ -1,0 +1,82 @@
+"""Sleeps that stand in for slow ranks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ssp_coll._errors import UsageError
+
+_MASK = 2**64 - 1
+_LONGEST_MS = 3_600_000
+
+
+@dataclass(frozen=True)
+class Straggler:
+    """Which rank sleeps at which clock, and for how long. Make one with `parse`."""
+
+    _kind: str
+    _milliseconds: float
+    _probability: float = 0.0
+    _rank: int = 0
+
+    @classmethod
+    def parse(cls, spec: str) -> Straggler:
+        """Reads `random:PROB:MS`, `fixed:RANK:MS` or `rotate:MS`. `str` gives the text back."""
+        try:
+            match spec.strip().split(":"):
+                case ["random", probability, ms]:
+                    straggler = cls("random", float(ms), _probability=float(probability))
+                case ["fixed", rank, ms]:
+                    straggler = cls("fixed", float(ms), _rank=int(rank))
+                case ["rotate", ms]:
+                    straggler = cls("rotate", float(ms))
+                case _:
+                    raise ValueError(spec)
+            if not (
+                0 <= straggler._milliseconds <= _LONGEST_MS
+                and 0 <= straggler._probability <= 1
+                and straggler._rank >= 0
+            ):
+                raise ValueError(spec)
+        except ValueError:
+            raise UsageError(
+                f"{spec!r} is not a straggler",
+                code="E107",
+                fix="Write random:PROB:MS, fixed:RANK:MS or rotate:MS, with PROB from 0 to 1, "
+                f"RANK from 0 and MS from 0 to {_LONGEST_MS}.",
+            ) from None
+        return straggler
+
+    def check(self, size: int) -> None:
+        """Raises `UsageError` if the slow rank is not in a job of `size` ranks."""
+        if self._rank >= size:
+            raise UsageError(
+                f"The straggler {self} names rank {self._rank}, but the last rank is {size - 1}",
+                code="E107",
+                fix="Name a lower rank, or start more ranks.",
+            )
+
+    def delay(self, *, seed: int, rank: int, size: int, clock: int) -> float:
+        """Seconds that `rank` sleeps at `clock`. It depends on the arguments alone."""
+        if self._kind == "random":
+            slow = _mix(_mix(_mix(int(seed)) + int(rank)) + int(clock)) < self._probability * 2**64
+        elif self._kind == "fixed":
+            slow = rank == self._rank
+        else:
+            slow = rank == clock % size
+        return self._milliseconds / 1000 if slow else 0.0
+
+    def __str__(self) -> str:
+        who = {"random": f"{self._probability:.15g}:", "fixed": f"{self._rank}:", "rotate": ""}
+        return f"{self._kind}:{who[self._kind]}{self._milliseconds:.15g}"
+
+    def __repr__(self) -> str:
+        return f"Straggler.parse({str(self)!r})"
+
+
+def _mix(value: int) -> int:
+    """One round of SplitMix64: a draw without state, so no mode can shift the sequence."""
+    value = (value + 0x9E3779B97F4A7C15) & _MASK
+    value = ((value ^ value >> 30) * 0xBF58476D1CE4E5B9) & _MASK
+    value = ((value ^ value >> 27) * 0x94D049BB133111EB) & _MASK
+    return value ^ value >> 31
