@@ -1,0 +1,29 @@
+"""The rule behind algorithm="auto". docs/algorithms.md gives its reasons."""
+
+from __future__ import annotations
+
+from ssp_coll._plans.layout import Layout
+
+_ONE_CLOCK_BYTES = 64 << 10  # up to here, a result must have one clock per rank
+_DIRECT_SHM_RANKS = 16
+_DIRECT_NETWORK_RANKS = 8
+_DIRECT_BYTES = 256 << 10  # read or sent by one rank in one call
+_STALE_STAR_RANKS = 8
+_STAR_RANKS = 32
+
+
+def choose_algorithm(nbytes: int, layout: Layout, *, stale: bool, shared_memory: bool) -> str:
+    """Picks from what all ranks agree on. `shared_memory`: ranks of one host use `shm`."""
+    size, hosts = layout.size, len(layout.members)
+    in_place = shared_memory and hosts == 1
+    if size <= 2 or (stale and in_place and size <= _STALE_STAR_RANKS):
+        return "direct"
+    if nbytes <= _ONE_CLOCK_BYTES:
+        few = size <= (_DIRECT_SHM_RANKS if in_place else _DIRECT_NETWORK_RANKS)
+        cheap = (stale and in_place) or (size - 1) * nbytes <= _DIRECT_BYTES
+        return "direct" if few and cheap else "hypercube"
+    if shared_memory and 1 < hosts < size:
+        return "hierarchical"
+    if size <= (_STALE_STAR_RANKS if stale else _STAR_RANKS):
+        return "shard"
+    return "halving_doubling"
