@@ -1,0 +1,88 @@
+#include "ssp_coll/native/kernels/bindings.hpp"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "ssp_coll/native/kernels/passes.hpp"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace ssp {
+namespace {
+
+using Out = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using In = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+std::vector<std::string_view> isa_names() {
+  std::vector<std::string_view> names;
+  for (const auto* isa : kernels::usable_isas()) names.push_back(isa->name);
+  return names;
+}
+
+const kernels::Isa& isa_named(std::string_view name) {
+  for (const auto* isa : kernels::usable_isas()) {
+    if (name == isa->name) return *isa;
+  }
+  throw nb::value_error("this processor lacks that instruction set");
+}
+
+void reduce_arrays(std::string_view isa_name, Dtype dtype, Op op, Out out,
+                   const std::vector<In>& inputs, uint32_t divisor, bool bypass_cache) {
+  const auto& isa = isa_named(isa_name);
+  const auto& passes = isa.dtypes[static_cast<size_t>(dtype)];
+  if (inputs.empty() || !passes.folds[static_cast<size_t>(op)].pair ||
+      (divisor != 1 && !passes.divide)) {
+    throw nb::value_error("there is no such reduction");
+  }
+  std::vector<const void*> pointers;
+  for (const In& input : inputs) {
+    if (input.size() != out.size()) throw nb::value_error("the lengths differ");
+    pointers.push_back(input.data());
+  }
+  kernels::reduce(isa, {dtype, op, divisor, bypass_cache}, out.data(), pointers.data(),
+                  pointers.size(), out.size() / size_of(dtype));
+}
+
+void convert_array(std::string_view isa_name, Dtype to, Out out, Dtype from, In in) {
+  const size_t count = in.size() / size_of(from);
+  if (size_of(to == Dtype::float32 ? from : to) != 2 ||
+      (to != Dtype::float32 && from != Dtype::float32)) {
+    throw nb::value_error("there is no such conversion");
+  }
+  if (out.size() != count * size_of(to)) throw nb::value_error("the lengths differ");
+  kernels::convert(isa_named(isa_name), to, out.data(), from, in.data(), count);
+}
+
+}  // namespace
+
+void bind_kernels(nb::module_& parent) {
+  nb::module_ module = parent.def_submodule("_kernels", "Test hooks. Arrays are passed as bytes.");
+  // Numbers stand for Dtype and Op, so that the parent module is free to bind those types.
+  static constexpr auto dtype_at = [](size_t index) {
+    if (index > static_cast<size_t>(Dtype::int64)) throw nb::value_error("no such dtype");
+    return static_cast<Dtype>(index);
+  };
+  static constexpr auto op_at = [](size_t index) {
+    if (index > static_cast<size_t>(Op::max)) throw nb::value_error("no such op");
+    return static_cast<Op>(index);
+  };
+  module.def("isas", isa_names);
+  module.def("chosen_isa", kernel_isa);
+  module.def(
+      "reduce",
+      [](std::string_view isa, size_t dtype, size_t op, Out out, const std::vector<In>& inputs,
+         uint32_t divisor, bool bypass_cache) {
+        reduce_arrays(isa, dtype_at(dtype), op_at(op), out, inputs, divisor, bypass_cache);
+      },
+      "isa"_a, "dtype"_a, "op"_a, "out"_a.noconvert(), "inputs"_a, "divisor"_a, "bypass_cache"_a);
+  module.def("convert", [](std::string_view isa, size_t to, Out out, size_t from, In in) {
+    convert_array(isa, dtype_at(to), out, dtype_at(from), in);
+  });
+  module.def("fill_identity", [](size_t dtype, size_t op, Out out) {
+    fill_identity(dtype_at(dtype), op_at(op), out.data(), out.size() / size_of(dtype_at(dtype)));
+  });
+}
+
+}  // namespace ssp

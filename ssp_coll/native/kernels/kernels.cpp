@@ -1,0 +1,183 @@
+#include "ssp_coll/native/kernels/kernels.hpp"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <xmmintrin.h>
+#endif
+
+#include <algorithm>
+#include <complex>
+#include <cstring>
+#include <limits>
+
+#include "ssp_coll/native/kernels/passes.hpp"
+
+namespace ssp {
+namespace kernels {
+namespace {
+
+constexpr size_t kLineBytes = 64;
+// The accumulator and a tile of two inputs fit a 32 KiB first-level cache together.
+constexpr size_t kTileBytes = 8192;
+
+constexpr size_t scalars_in(Dtype dtype) {
+  return dtype == Dtype::complex64 || dtype == Dtype::complex128 ? 2 : 1;
+}
+
+const DtypePasses& passes_for(const Isa& isa, Dtype dtype) {
+  return isa.dtypes[static_cast<size_t>(dtype)];
+}
+
+// One call of reduce, which can be done a range of elements at a time.
+struct Work {
+  const Isa& isa;
+  const Reduction& how;
+  char* out;
+  const void* const* inputs;
+  size_t input_count;
+
+  const char* input(size_t index, size_t offset) const {
+    return static_cast<const char*>(inputs[index]) + offset;
+  }
+
+  const Fold& fold() const { return passes_for(isa, how.dtype).folds[static_cast<size_t>(how.op)]; }
+
+  void run(size_t first, size_t count, bool stream) const {
+    if (count == 0) return;
+    const size_t offset = first * size_of(how.dtype);
+    const size_t bytes = count * size_of(how.dtype);
+    const size_t scalars = count * scalars_in(how.dtype);
+    const char* in = input(0, offset);
+    if (input_count == 2) {
+      fold().pair(out + offset, in, input(1, offset), scalars, how.divisor, stream);
+    } else if (input_count > 2) {
+      run_in_tiles(first, first + count, stream);
+    } else if (how.divisor != 1) {
+      passes_for(isa, how.dtype).divide(out + offset, in, in, scalars, how.divisor, stream);
+    } else if (out + offset == in) {
+      return;
+    } else if (stream) {
+      isa.copy(out + offset, in, in, bytes, 1, true);
+    } else {
+      std::memcpy(out + offset, in, bytes);
+    }
+  }
+
+  // Only a tile's last pass writes `out`, so it may be any of the inputs.
+  [[gnu::noinline]] void run_in_tiles(size_t first, size_t end, bool stream) const {
+    alignas(kLineBytes) char accumulator[kTileBytes];
+    const Fold& passes = fold();
+    const size_t tile = kTileBytes / std::max(size_of(how.dtype), sizeof(float));
+    for (; first < end; first += tile) {
+      const size_t offset = first * size_of(how.dtype);
+      const size_t scalars = std::min(tile, end - first) * scalars_in(how.dtype);
+      passes.open(accumulator, input(0, offset), input(1, offset), scalars, 1, false);
+      for (size_t index = 2; index + 1 < input_count; ++index) {
+        passes.middle(accumulator, accumulator, input(index, offset), scalars, 1, false);
+      }
+      passes.close(out + offset, accumulator, input(input_count - 1, offset), scalars, how.divisor,
+                   stream);
+    }
+  }
+
+  // Streams the whole cache lines of `out`, and stores the ends in the usual way.
+  [[gnu::noinline]] void run_past_cache(size_t count) const {
+    const size_t size = size_of(how.dtype);
+    const size_t head_bytes = -reinterpret_cast<uintptr_t>(out) % kLineBytes;
+    // A complex array may be aligned to half an element, and then no element starts a line.
+    const size_t head = head_bytes % size ? count : std::min(count, head_bytes / size);
+    const size_t tail = (count - head) % (kLineBytes / size);
+    run(0, head, false);
+    run(head, count - head - tail, true);
+    run(count - tail, tail, false);
+#ifdef __x86_64__
+    _mm_sfence();  // a later release store does not order non-temporal stores
+#endif
+  }
+};
+
+const Isa& fastest_isa() {
+  static const Isa& isa = *usable_isas().front();
+  return isa;
+}
+
+template <class T>
+void fill_one_of(Op op, void* out, size_t count, T one, T largest, T least) {
+  const T by_op[] = {T{}, one, largest, least};
+  std::fill_n(static_cast<T*>(out), count, by_op[static_cast<size_t>(op)]);
+}
+
+template <class T>
+void fill_number(Op op, void* out, size_t count) {
+  using Limits = std::numeric_limits<T>;
+  if constexpr (Limits::has_infinity) {
+    fill_one_of<T>(op, out, count, 1, Limits::infinity(), -Limits::infinity());
+  } else {
+    fill_one_of<T>(op, out, count, 1, Limits::max(), Limits::min());
+  }
+}
+
+}  // namespace
+
+std::vector<const Isa*> usable_isas() {
+#ifdef __x86_64__
+  unsigned eax, ebx, ecx, edx;
+  const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  if (has_f16c && __builtin_cpu_supports("avx2")) return {&kAvx2, &kSse2};
+  return {&kSse2};
+#else
+  return {&kNeon};
+#endif
+}
+
+void reduce(const Isa& isa, const Reduction& how, void* out, const void* const* inputs,
+            size_t input_count, size_t count) {
+  const Work work{isa, how, static_cast<char*>(out), inputs, input_count};
+  if (how.bypass_cache) {
+    work.run_past_cache(count);
+  } else {
+    work.run(0, count, false);
+  }
+}
+
+void convert(const Isa& isa, Dtype to, void* out, Dtype from, const void* in, size_t count) {
+  const Pass pass = to == Dtype::float32 ? passes_for(isa, from).widen : passes_for(isa, to).narrow;
+  pass(out, in, in, count, 1, false);
+}
+
+}  // namespace kernels
+
+void reduce(const Reduction& how, void* out, const void* const* inputs, size_t input_count,
+            size_t count) {
+  kernels::reduce(kernels::fastest_isa(), how, out, inputs, input_count, count);
+}
+
+void convert(Dtype to, void* out, Dtype from, const void* in, size_t count) {
+  kernels::convert(kernels::fastest_isa(), to, out, from, in, count);
+}
+
+void fill_identity(Dtype dtype, Op op, void* out, size_t count) {
+  using kernels::fill_number, kernels::fill_one_of;
+  switch (dtype) {
+    case Dtype::float16:
+      return fill_one_of<uint16_t>(op, out, count, 0x3c00, 0x7c00, 0xfc00);
+    case Dtype::bfloat16:
+      return fill_one_of<uint16_t>(op, out, count, 0x3f80, 0x7f80, 0xff80);
+    case Dtype::float32:
+      return fill_number<float>(op, out, count);
+    case Dtype::float64:
+      return fill_number<double>(op, out, count);
+    case Dtype::complex64:
+      return fill_one_of<std::complex<float>>(op, out, count, 1, {}, {});
+    case Dtype::complex128:
+      return fill_one_of<std::complex<double>>(op, out, count, 1, {}, {});
+    case Dtype::int32:
+      return fill_number<int32_t>(op, out, count);
+    case Dtype::int64:
+      return fill_number<int64_t>(op, out, count);
+  }
+}
+
+const char* kernel_isa() { return kernels::fastest_isa().name; }
+
+}  // namespace ssp

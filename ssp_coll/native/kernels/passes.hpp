@@ -1,0 +1,47 @@
+// The loops that one instruction set offers, and the kernels built from them.
+#pragma once
+
+#include <vector>
+
+#include "ssp_coll/native/kernels/kernels.hpp"
+
+namespace ssp::kernels {
+
+// out = (a op b) / divisor over `scalars` values, of which a complex number has two.
+// With `stream`, stores bypass the cache, and `out` must be whole cache lines.
+using Pass = void (*)(void* out, const void* a, const void* b, size_t scalars, uint32_t divisor,
+                      bool stream);
+
+// An accumulator has the element's type, except that it is float32 for 16-bit floats.
+struct Fold {
+  Pass pair;    // element     = element     op element
+  Pass open;    // accumulator = element     op element
+  Pass middle;  // accumulator = accumulator op element
+  Pass close;   // element     = accumulator op element
+};
+
+// The passes that take one operand ignore `b`.
+struct DtypePasses {
+  Fold folds[4];  // by Op
+  Pass divide;    // element     = element
+  Pass widen;     // accumulator = element
+  Pass narrow;    // element     = accumulator
+};
+
+struct Isa {
+  const char* name;
+  DtypePasses dtypes[8];  // by Dtype
+  Pass copy;              // its scalars are bytes
+};
+
+extern const Isa kSse2, kAvx2, kNeon;
+
+// Those that this processor can run, fastest first.
+std::vector<const Isa*> usable_isas();
+
+// As in kernels.hpp, on a chosen instruction set.
+void reduce(const Isa&, const Reduction&, void* out, const void* const* inputs, size_t input_count,
+            size_t count);
+void convert(const Isa&, Dtype to, void* out, Dtype from, const void* in, size_t count);
+
+}  // namespace ssp::kernels
