@@ -2,5 +2,6 @@
 
 from ssp_coll.experiments._model import Goal, Outcome, Point, RankTime, Setting
 from ssp_coll.experiments._straggler import Straggler
+from ssp_coll.experiments._sweep import run_sweep
 
-__all__ = ["Goal", "Outcome", "Point", "RankTime", "Setting", "Straggler"]
+__all__ = ["Goal", "Outcome", "Point", "RankTime", "Setting", "Straggler", "run_sweep"]

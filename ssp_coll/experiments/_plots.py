@@ -1,0 +1,189 @@
+"""The figures of a sweep, each with a panel for every group."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from ssp_coll.experiments import _wording
+from ssp_coll.experiments._model import Goal
+from ssp_coll.experiments._summary import Group, Row, Summary, curve_of
+
+STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e4e4e4",
+    "legend.frameon": False,
+    "text.usetex": False,
+    "svg.hashsalt": "ssp-coll",
+}
+_PARTS = {"compute": "#0072b2", "in collective": "#d55e00", "injected sleep": "#bbbbbb"}
+_DASHES = ("-", "-.", ":", (0, (5, 1)), (0, (3, 1, 1, 1, 1, 1)))
+_MOST_POINTS = 400
+_MOST_COLUMNS = 18
+
+
+def draw(summary: Summary) -> Iterator[tuple[str, Figure]]:
+    """Each plot that the runs have data for, by the name of its file."""
+    goal = summary.goal
+    finished = [outcome for row in summary.rows for outcome in row.finished]
+    if any(curve_of(outcome, goal.metric) for outcome in finished):
+        yield "time", _curves(summary, "seconds", "training time (s)")
+        yield "steps", _curves(summary, "step", f"{goal.step}s")
+    if any(outcome.ranks for outcome in finished):
+        figure = _panels(summary, _rank_panel, share_y=True)
+        handles = [Patch(color=color, label=part) for part, color in _PARTS.items()]
+        figure.legend(handles=handles, loc="outside lower center", ncols=len(handles))
+        yield "ranks", figure
+    if any(outcome.staleness_histogram for outcome in finished):
+        yield "staleness", _panels(summary, _staleness_panel, share_y=False)
+
+
+def render(figure: Figure, suffix: str) -> bytes:
+    image = io.BytesIO()
+    figure.savefig(image, format=suffix, dpi=160, metadata={"Date": None} if suffix == "svg" else {})
+    return image.getvalue()
+
+
+def literal(text: str) -> str:
+    """Users' text, which matplotlib must not read as mathematics."""
+    return _wording.printable(text).replace("$", r"\$")
+
+
+def _panels(summary: Summary, panel: Callable[[Axes, Group], None], *, share_y: bool) -> Figure:
+    count = len(summary.groups)
+    columns = min(count, 2)
+    rows = -(-count // columns)
+    height = max(3.5, 1.2 + 0.22 * max(len(group.rows) for group in summary.groups))
+    figure = Figure(figsize=(7 if count == 1 else 10.4, height * rows), layout="constrained")
+    for index, group in enumerate(summary.groups, 1):
+        shared = figure.axes[0] if share_y and figure.axes else None
+        axes = figure.add_subplot(rows, columns, index, sharey=shared)
+        axes.set_title(literal(_wording.condition(group.baseline.setting)))
+        panel(axes, group)
+    return figure
+
+
+def _curves(summary: Summary, across: str, label: str) -> Figure:
+    goal = summary.goal
+    styles = _styles(summary)
+
+    def panel(axes: Axes, group: Group) -> None:
+        for row in group.rows:
+            _curve(axes, row, goal, across, styles[_wording.name(row.setting)])
+        if goal.target is not None:
+            axes.axhline(goal.target, color="#c1272d", linewidth=0.8, linestyle=":")
+        axes.set(xlabel=literal(label), ylabel=literal(goal.metric or ""))
+        axes.set_xlim(left=0)
+        axes.grid()
+
+    figure = _panels(summary, panel, share_y=True)
+    lowest = min(axes.dataLim.ymin for axes in figure.axes)
+    if 0 < 30 * lowest < max(axes.dataLim.ymax for axes in figure.axes):
+        figure.axes[0].set_yscale("log")
+    handles = [Line2D([], [], **style) for style in styles.values()]
+    labels = [literal(name + _mishaps(summary, name)) for name in styles]
+    if goal.target is not None:
+        handles.append(Line2D([], [], color="#c1272d", linewidth=0.8, linestyle=":"))
+        labels.append(f"target {goal.target:g}")
+    figure.legend(handles, labels, loc="outside right center")
+    return figure
+
+
+def _mishaps(summary: Summary, name: str) -> str:
+    rows = [row for row in summary.rows if _wording.name(row.setting) == name]
+    counts = {status: sum(row.count(status) for row in rows) for status in ("diverged", "failed")}
+    return "".join(f" ({n} {status})" for status, n in counts.items() if n)
+
+
+def _styles(summary: Summary) -> dict[str, dict[str, Any]]:
+    """Colour shows staleness, and dashes show the mode. MPI is black."""
+    settings = [row.setting for row in summary.rows]
+    bounds = sorted({setting.staleness for setting in settings})
+    colors = matplotlib.colormaps["viridis"](np.linspace(0.12, 0.88, len(bounds)))
+    modes = list(dict.fromkeys((s.mode, s.algorithm) for s in settings if s.mode != "mpi"))
+    styles: dict[str, dict[str, Any]] = {}
+    for setting in settings:
+        style: dict[str, Any] = {"color": "black", "linestyle": "--", "zorder": 3}
+        if setting.mode != "mpi":
+            dashes = _DASHES[modes.index((setting.mode, setting.algorithm)) % len(_DASHES)]
+            style = {"color": colors[bounds.index(setting.staleness)], "linestyle": dashes}
+        styles[_wording.name(setting)] = style | {"linewidth": 1.4}
+    return styles
+
+
+def _curve(axes: Axes, row: Row, goal: Goal, across: str, style: dict[str, Any]) -> None:
+    curves = [curve for outcome in row.finished if (curve := curve_of(outcome, goal.metric))]
+    if not curves:
+        return
+    # Seeds are averaged at equal fractions of their runs, so a run that stops early cuts no other.
+    count = min(_MOST_POINTS, max(map(len, curves)))
+    points = [
+        [curve[index] for index in np.linspace(0, len(curve) - 1, count).round().astype(int)]
+        for curve in curves
+    ]
+    x = np.mean([[getattr(point, across) for point in seed] for seed in points], axis=0)
+    y = np.array([[point.value for point in seed] for seed in points])
+    axes.plot(x, y.mean(axis=0), marker="o" if count == 1 else "", **style)
+    axes.fill_between(x, y.min(axis=0), y.max(axis=0), color=style["color"], alpha=0.15, lw=0)
+
+
+def _rank_panel(axes: Axes, group: Group) -> None:
+    for place, row in enumerate(group.rows):
+        timed = [outcome.ranks for outcome in row.finished if outcome.ranks]
+        if not timed:
+            axes.text(place, 0, " no finished run", rotation=90, ha="center", va="bottom")
+            continue
+        seconds = np.mean(timed, axis=0)
+        width = 0.8 / len(seconds)
+        x = place - 0.4 + width * (np.arange(len(seconds)) + 0.5)
+        bottoms = seconds.cumsum(axis=1) - seconds
+        for part, color in enumerate(_PARTS.values()):
+            axes.bar(x, seconds[:, part], 0.86 * width, bottom=bottoms[:, part], color=color)
+    names = [literal(_wording.name(row.setting)) for row in group.rows]
+    axes.set_xticks(range(len(names)), names, rotation=30, ha="right", rotation_mode="anchor")
+    axes.set(xlim=(-0.6, len(names) - 0.4), ylabel="seconds, a bar for each rank")
+    axes.grid(axis="y")
+
+
+def _staleness_panel(axes: Axes, group: Group) -> None:
+    seen = {
+        _wording.name(row.setting): pairs
+        for row in group.rows
+        if (pairs := [p for run in row.finished for p in run.staleness_histogram.items() if p[1]])
+    }
+    if not seen:
+        axes.set_axis_off()
+        return
+    highest = max(staleness for pairs in seen.values() for staleness, _ in pairs)
+    width = highest // _MOST_COLUMNS + 1
+    shares = np.zeros((len(seen), highest // width + 1))
+    for line, pairs in zip(shares, seen.values(), strict=True):
+        for staleness, calls in pairs:
+            line[staleness // width] += calls
+    shares *= 100 / shares.sum(axis=1, keepdims=True)
+    axes.pcolormesh(shares, cmap="Blues", vmin=0, vmax=100, edgecolors="white", linewidth=1)
+    for y, x in np.argwhere(shares):
+        text = f"{shares[y, x]:.0f}" if shares[y, x] >= 1 else "<1"
+        color = "white" if shares[y, x] > 55 else "black"
+        axes.text(x + 0.5, y + 0.5, text, ha="center", va="center", fontsize=7.5, color=color)
+    columns = np.arange(shares.shape[1])
+    # A column for one value is labelled in its middle, and one for a range at its lower edge.
+    axes.set_xticks(columns + (0.5 if width == 1 else 0), [str(c * width) for c in columns])
+    axes.set_yticks(np.arange(len(seen)) + 0.5, [literal(name) for name in seen])
+    axes.set_xlabel("staleness seen (cells: % of calls)")
+    axes.invert_yaxis()
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)

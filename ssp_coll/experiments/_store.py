@@ -1,0 +1,151 @@
+"""A sweep's directory: its finished runs, and the proof that they belong together."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ssp_coll._errors import UsageError
+from ssp_coll.experiments._files import plain, write_json
+from ssp_coll.experiments._machine import describe_machine
+from ssp_coll.experiments._model import Outcome, Point, RankTime, Setting
+from ssp_coll.experiments._straggler import Straggler
+
+FORMAT = "ssp-coll sweep"
+FORMAT_VERSION = 1
+PLOTS = ("time", "steps", "ranks", "staleness")
+PLOT_FORMATS = ("svg", "png")
+
+# A resumed cluster job gets another host of the same kind, so the host's name may differ.
+_MUST_MATCH = ("cpu", "cores", "ssp_coll")
+_ELSEWHERE = "Give another --out, or delete that directory."
+
+Runs = dict[tuple[Setting, int], Outcome]
+
+
+class Store:
+    """The content of `results.json`. `runs` is keyed by setting and seed."""
+
+    def __init__(self, directory: Path, title: str, parameters: Mapping[str, Any]) -> None:
+        self.directory = directory
+        self.title = title
+        self.parameters: dict[str, Any] = plain(parameters)
+        self.machine = describe_machine()
+        self.runs: Runs = {}
+        self._path = directory / "results.json"
+        if self._path.exists():
+            self._resume()
+        else:
+            self._refuse_foreign_files()
+
+    def save(self, summary: Mapping[str, Any] | None = None) -> None:
+        runs = [
+            {"setting": vars(setting), "seed": seed, **vars(outcome)}
+            for (setting, seed), outcome in self.runs.items()
+        ]
+        write_json(
+            self._path,
+            {
+                "format": FORMAT,
+                "format_version": FORMAT_VERSION,
+                "title": self.title,
+                "parameters": self.parameters,
+                "machine": self.machine,
+                "summary": summary,
+                "runs": runs,
+            },
+        )
+
+    def _resume(self) -> None:
+        try:
+            stored = json.loads(self._path.read_bytes())
+            if (stored["format"], stored["format_version"]) != (FORMAT, FORMAT_VERSION):
+                raise ValueError("another format")
+            runs = dict(map(_parse_run, stored["runs"]))
+            before = stored["parameters"] | {key: stored["machine"][key] for key in _MUST_MATCH}
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            raise UsageError(
+                f"{self._path} does not hold a sweep of format version {FORMAT_VERSION}",
+                code="E108",
+                fix="Give another --out, or use the release that wrote it.",
+            ) from None
+        now = self.parameters | {key: self.machine[key] for key in _MUST_MATCH}
+        changes = [
+            f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
+            for key in before | now
+            if before.get(key) != now.get(key)
+        ]
+        if not changes:
+            self.runs = runs
+        elif any(outcome.status != "failed" for outcome in runs.values()):
+            raise UsageError(
+                f"{self.directory} holds results of another experiment: {'; '.join(changes)}",
+                code="E107",
+                fix=_ELSEWHERE,
+            )
+
+    def _refuse_foreign_files(self) -> None:
+        plots = (f"{plot}.{suffix}" for plot in PLOTS for suffix in PLOT_FORMATS)
+        for name in ("results.csv", "report.html", *plots):
+            if (self.directory / name).exists():
+                raise UsageError(
+                    f"The sweep would overwrite {self.directory / name}, which it did not write",
+                    code="E108",
+                    fix="Give another --out.",
+                )
+
+
+@contextlib.contextmanager
+def claim(directory: Path) -> Iterator[None]:
+    """Makes `directory` and keeps other sweeps out of it."""
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        handle = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot use {directory} as a directory: {error.strerror}",
+            code="E108",
+            fix="Give another --out.",
+        ) from None
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            # Some cluster file systems have no locks. That must not stop a sweep.
+            if error.errno == errno.EWOULDBLOCK:
+                raise UsageError(
+                    f"Another sweep is running in {directory}",
+                    code="E107",
+                    fix="Wait for it, or give another --out.",
+                ) from None
+        yield
+    finally:
+        os.close(handle)
+
+
+def _parse_run(run: dict[str, Any]) -> tuple[tuple[Setting, int], Outcome]:
+    spec = run["setting"]["straggler"]
+    setting = Setting(**run["setting"] | {"straggler": spec and Straggler.parse(spec)})
+    outcome = Outcome(
+        status=run["status"],
+        message=run["message"],
+        seconds=_number(run["seconds"]),
+        curves={
+            name: [Point(*(_number(point[key]) for key in Point._fields)) for point in curve]
+            for name, curve in run["curves"].items()
+        },
+        ranks=[RankTime(**rank) for rank in run["ranks"]],
+        staleness_histogram={int(seen): n for seen, n in run["staleness_histogram"].items()},
+    )
+    return (setting, run["seed"]), outcome
+
+
+def _number(stored: float | None) -> float:
+    return math.nan if stored is None else float(stored)
