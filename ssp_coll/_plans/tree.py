@@ -35,9 +35,6 @@ def _up_and_down(rank: int, parent: int | None, children: Sequence[int]) -> list
 
 def _all_ways(parent: int | None, children: Sequence[int]) -> list[Node]:
     """Each neighbour gets everything but its own side, to which it adds its newest values."""
-    neighbours = tuple(children) if parent is None else (*children, parent)
-    nodes = [
-        Node((OWN, *neighbours[:i], *neighbours[i + 1 :]), (reader,))
-        for i, reader in enumerate(neighbours)
-    ]
-    return [*nodes, Node((OWN, *neighbours), ())]
+    inputs = (OWN, *children) if parent is None else (OWN, *children, parent)
+    nodes = [Node(inputs[:i] + inputs[i + 1 :], (inputs[i],)) for i in range(1, len(inputs))]
+    return [*nodes, Node(inputs, ())]

@@ -1,0 +1,97 @@
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from ssp_coll import UsageError
+from ssp_coll._plans import ALGORITHMS, Layout, program
+from ssp_coll._simulator.drawing import draw
+from ssp_coll._simulator.links import worst_link
+from ssp_coll._simulator.timing import CallCost, Machine, call_cost, simulate
+from ssp_coll._simulator.traffic import sum_by, trace
+
+FREE = CallCost(busy=0, transit=0, period=0)
+
+
+def spread(size):
+    return Layout(tuple(range(size)))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "steps", "stale_steps"),
+    [
+        ("direct", 1, 1),
+        ("hypercube", 4, 4),
+        ("ring", 16, 15),
+        ("halving_doubling", 8, 7),
+        ("shard", 2, 2),
+        ("hierarchical", 4, 4),
+    ],
+)
+def test_steps_on_four_hosts_of_four(algorithm, steps, stale_steps):
+    layout = Layout((0, 1, 2, 3) * 4)
+    assert trace(algorithm, layout, 1600, stale=False).steps == steps
+    assert trace(algorithm, layout, 1600, stale=True).steps == stale_steps
+
+
+def test_halving_doubling_has_one_partner_a_step():
+    traffic = trace("halving_doubling", spread(8), 800, stale=False)
+    mine = traffic.sender == 0
+    assert traffic.reader[mine].tolist() == [1, 2, 4, 4, 2, 1]
+    assert traffic.elements[mine].tolist() == [400, 200, 100, 100, 200, 400]
+
+
+@pytest.mark.parametrize("stale", [False, True])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_traffic_is_what_the_programs_send(algorithm, stale):
+    for hosts, count in [((0,), 5), ((0, 1, 0), 0), ((0, 1, 1, 2, 0, 1, 1), 1000), ((0,) * 6, 4)]:
+        layout = Layout(hosts)
+        traffic = trace(algorithm, layout, count, stale=stale)
+        for rank, sent in enumerate(sum_by(traffic.sender, traffic.elements, layout.size)):
+            segments = program(algorithm, rank, layout, count, stale=stale)
+            assert sent == sum(s.count * len(node.readers) for s in segments for node in s.nodes)
+
+
+def test_only_flows_between_hosts_load_a_link():
+    for hosts, load in [((0, 0, 0, 0), (0, 0)), ((0, 0, 1, 1), (4, 40)), ((0, 1, 2, 3), (3, 30))]:
+        layout = Layout(hosts)
+        assert worst_link(trace("direct", layout, 10, stale=False), layout) == load
+
+
+def test_a_call_costs_its_hops_and_its_bytes_on_the_wire():
+    machine = Machine(latency=1e-3, bandwidth=1e6, fold_bandwidth=1e18, message=0)
+    cost = call_cost(trace("halving_doubling", spread(8), 8000, stale=False), 4, machine)
+    assert cost.transit == pytest.approx(6 * 1e-3 + 2 * 7 / 8 * 32000 / 1e6)
+
+
+@pytest.mark.parametrize("staleness", [0, 1, 3, 16])
+def test_free_communication_gives_the_ideal_schedule(staleness):
+    compute = np.random.default_rng(staleness).exponential(size=(60, 5))
+    now, made = np.zeros(5), []
+    for clock, seconds in enumerate(compute, start=1):
+        made.append(now + seconds)
+        now = np.maximum(made[-1], made[max(1, clock - staleness) - 1].max())
+    prediction = simulate({staleness: FREE}, compute, 5)[staleness]
+    assert prediction.iteration == pytest.approx(now.max() / 60)
+
+
+def test_staleness_hides_latency_but_not_a_rank_that_is_always_slow():
+    costs = dict.fromkeys([0, 1, 8], CallCost(busy=0, transit=4, period=0))
+    even = simulate(costs, [[1, 1]] * 1000, 2)
+    assert [even[s].iteration for s in costs] == pytest.approx([5, 2.5, 1], rel=0.01)
+    assert even[0].in_collective == pytest.approx(4)
+    assert simulate(costs, [[1, 9]] * 1000, 2)[8].iteration == pytest.approx(9, rel=0.01)
+
+
+def test_values_merge_on_a_busy_link_instead_of_queueing():
+    costs = dict.fromkeys([2, 64], CallCost(busy=0, transit=10, period=10))
+    predictions = simulate(costs, [[1, 1]] * 2000, 2)
+    assert predictions[64].iteration == pytest.approx(1, rel=0.01)
+    assert predictions[2].iteration > 5
+
+
+def test_the_drawing_has_a_line_for_each_flow():
+    svg = ElementTree.fromstring(draw(trace("hypercube", Layout((0, 0, 1, 1)), 8, stale=False)))
+    assert [line.get("class") for line in svg.findall("{*}line")] == ["host"] * 4 + ["network"] * 4
+    with pytest.raises(UsageError, match="fewer ranks"):
+        draw(trace("direct", spread(200), 8, stale=False))
