@@ -1,0 +1,76 @@
+#include "rdma/native/outbox.hpp"
+
+#include <algorithm>
+
+namespace rdma {
+
+void Outbox::push_message(FrameKind kind, std::string_view message) {
+  std::shared_ptr<std::string> copy;
+  if (message.size() > kMaxNoticeBytes) copy = std::make_shared<std::string>(message);
+  Frame& frame = (kind == FrameKind::notice ? data_ : control_).push();
+  frame.header = {kind, static_cast<uint32_t>(message.size()), 0, 0};
+  if (copy) {
+    frame.payload = copy->data();
+    frame.keeper = std::move(copy);
+  } else {
+    message.copy(frame.short_payload, message.size());
+  }
+}
+
+void Outbox::push_write(const std::shared_ptr<Region>& source, size_t source_offset,
+                        uint64_t region_id, size_t target_offset, size_t bytes) {
+  for (size_t done = 0; done < bytes; done += kMaxWriteFrameBytes) {
+    const auto length = static_cast<uint32_t>(std::min(bytes - done, kMaxWriteFrameBytes));
+    Frame& frame = data_.push();
+    frame.header = {FrameKind::write, length, region_id, target_offset + done};
+    frame.payload = source->data() + source_offset + done;
+    frame.keeper = source;
+    write_bytes_ += length;
+  }
+}
+
+size_t Outbox::gather(iovec* pieces, size_t capacity) {
+  static_assert(offsetof(Frame, short_payload) == sizeof(FrameHeader));
+  size_t count = 0, skip = sent_;
+  const auto add = [&](const void* data, size_t bytes) {
+    const size_t skipped = std::min(skip, bytes);
+    skip -= skipped;
+    if (skipped == bytes) return;
+    pieces[count++] = {static_cast<char*>(const_cast<void*>(data)) + skipped, bytes - skipped};
+  };
+  const auto add_frames = [&](Fifo<Frame>& queue, size_t first, size_t end) {
+    for (size_t index = first; index < end && count + 2 <= capacity; ++index) {
+      const Frame& frame = queue[index];
+      add(&frame, frame.payload ? sizeof frame.header : frame.size());
+      if (frame.payload) add(frame.payload, frame.header.length);
+    }
+  };
+  const size_t begun = is_mid_data_frame() ? 1 : 0;
+  add_frames(data_, 0, begun);
+  add_frames(control_, 0, control_.size());
+  add_frames(data_, begun, data_.size());
+  return count;
+}
+
+void Outbox::consume(size_t bytes) {
+  while (bytes > 0) {
+    sending_data_ = is_mid_data_frame() || control_.empty();
+    Fifo<Frame>& queue = sending_data_ ? data_ : control_;
+    const Frame& frame = queue[0];
+    const size_t taken = std::min(bytes, frame.size() - sent_);
+    bytes -= taken;
+    sent_ += taken;
+    if (sent_ < frame.size()) return;
+    if (frame.header.kind == FrameKind::write) write_bytes_ -= frame.header.length;
+    sent_ = 0;
+    queue.pop();
+  }
+}
+
+void Outbox::clear() {
+  control_.clear();
+  data_.clear();
+  sent_ = write_bytes_ = 0;
+}
+
+}  // namespace rdma

@@ -1,0 +1,36 @@
+// The arena of another rank on this host.
+#pragma once
+
+#include "rdma/native/descriptor.hpp"
+#include "rdma/native/fabric.hpp"
+
+namespace rdma {
+
+// It is mapped from its start, not region by region, so that mappings need no eviction when the
+// peer releases a region, and their number does not grow with the number of regions.
+class PeerArena {
+ public:
+  explicit PeerArena(Descriptor file) : file_(std::move(file)) {}
+
+  std::shared_ptr<const std::byte> view(const RegionKey& key);
+  // Valid until the next call.
+  std::byte* writable(const RegionKey& key) { return cover(writable_, key, true); }
+  // A mapping of its own, for the rings.
+  std::shared_ptr<std::byte> map_start(size_t bytes);
+  void close();
+
+ private:
+  struct Window {
+    std::shared_ptr<std::byte> start;
+    size_t bytes = 0;
+  };
+
+  void require_within_file(uint64_t offset, uint64_t bytes);
+  std::byte* cover(Window& window, const RegionKey& key, bool writable);
+
+  Descriptor file_;
+  uint64_t file_bytes_ = 0;  // when last looked at; it cannot shrink
+  Window readable_, writable_;
+};
+
+}  // namespace rdma

@@ -1,0 +1,252 @@
+#include "rdma/native/router.hpp"
+
+#include <algorithm>
+
+namespace rdma {
+namespace {
+
+// The poller's tags. A socket's is its peer's rank.
+constexpr int kShmTag = -1, kVerbsTag = -2, kTimerTag = -3;
+
+size_t checked_size(int rank, int size) {
+  if (rank >= 0 && rank < size) return size;
+  throw TransportError("there is no rank " + std::to_string(rank) + " in a job of " +
+                       std::to_string(size));
+}
+
+}  // namespace
+
+// Hands one peer's frames to whoever they are for.
+class Router::Delivery final : public FrameSink {
+ public:
+  Delivery(Router& router, int peer, Receiver& receiver)
+      : router_(router), peer_(peer), receiver_(receiver) {}
+
+  void on_message(FrameKind kind, std::string_view message) override {
+    if (kind == FrameKind::control) {
+      receiver_.on_control(peer_, message);
+    } else if (kind == FrameKind::notice) {
+      require_route(nullptr);
+      receiver_.on_notice(peer_, message);
+    } else {
+      if (!router_.verbs_) throw TransportError("it tried to set up verbs, which is not in use");
+      require_route(router_.verbs_.get());
+      router_.verbs_->on_setup(peer_, message, receiver_);
+    }
+  }
+
+  std::shared_ptr<Region> find_region(uint64_t id) override {
+    require_route(nullptr);
+    auto region = router_.arena_->find(id);
+    if (!region) ++router_.discarded_writes_;
+    return region;
+  }
+
+ private:
+  void require_route(const Transport* transport) const {
+    if (router_.peers_[peer_].transport == transport) return;
+    throw TransportError("it sent a frame for a transport that this pair does not use");
+  }
+
+  Router& router_;
+  const int peer_;
+  Receiver& receiver_;
+};
+
+Router::Router(int rank, int size, double timeout_seconds)
+    : rank_(rank),
+      arena_(std::make_shared<Arena>()),
+      liveness_(timeout_seconds),
+      peers_(checked_size(rank, size)) {
+  streams_.unflushed.reserve(size);
+  if (size > 1) streams_.poller.add(liveness_.timer(), kTimerTag);
+}
+
+Router::~Router() {
+  close();
+  // In a child, the queue pairs are the parent's.
+  if (birthplace_.forked()) new std::shared_ptr<Transport>(std::move(verbs_));
+}
+
+std::pair<int, int> Router::open_shm(std::vector<int> members) {
+  shm_ = std::make_unique<ShmTransport>(*arena_, rank_, std::move(members));
+  streams_.poller.add(shm_->doorbell(), kShmTag);
+  return {arena_->fd(), shm_->doorbell()};
+}
+
+void Router::route_over_shm(int peer, Descriptor arena, Descriptor doorbell) {
+  if (!shm_) throw TransportError("shm is not open");
+  Peer& route = other(peer);
+  shm_->add_peer(peer, std::move(arena), std::move(doorbell));
+  route.transport = shm_.get();
+}
+
+void Router::route_over_verbs(std::shared_ptr<Transport> verbs, const std::vector<int>& peers) {
+  verbs_ = std::move(verbs);
+  verbs_->attach([this](int peer, std::string_view message) {
+    stream(peer).queue(FrameKind::setup, message);
+    setup_queued_ = true;
+  });
+  for (int fd : verbs_->fds()) streams_.poller.add(fd, kVerbsTag);
+  for (int peer : peers) other(peer).transport = verbs_.get();
+}
+
+void Router::adopt_socket(int peer, Descriptor socket) {
+  Peer& route = other(peer);
+  liveness_.watch(socket.get());
+  route.stream = std::make_unique<Stream>(streams_, peer, std::move(socket));
+  uses_tcp_ |= route.transport == nullptr;
+}
+
+Router::Peer& Router::other(int peer) {
+  if (peer >= 0 && peer < size() && peer != rank_) return peers_[peer];
+  throw TransportError("rank " + std::to_string(rank_) + " of " + std::to_string(size()) +
+                       " has no peer " + std::to_string(peer));
+}
+
+Stream& Router::stream(int peer) {
+  if (const auto& found = other(peer).stream) return *found;
+  throw TransportError("rank " + std::to_string(peer) + " is not connected");
+}
+
+std::shared_ptr<Region> Router::allocate(size_t bytes, size_t committed,
+                                         const std::vector<int>& peers) {
+  bool over_verbs = false;
+  for (int peer : peers) {
+    if (peer != rank_) over_verbs |= other(peer).transport == verbs_.get();
+  }
+  return arena_->allocate(bytes, committed, over_verbs ? verbs_.get() : nullptr);
+}
+
+// A closed stream drops what it is given, which is all that is left to do without a fabric.
+Link& Router::link(int peer) {
+  Transport* transport = other(peer).transport;
+  return transport && is_open() ? transport->link(peer) : stream(peer);
+}
+
+void Router::send_control(int peer, std::string_view message) {
+  stream(peer).queue(FrameKind::control, message);
+}
+
+void Router::flush() {
+  if (!is_open()) return;
+  if (shm_) shm_->flush();
+  if (verbs_) verbs_->flush();
+  flush_streams();
+}
+
+void Router::flush_streams() {
+  for (Stream* stream : streams_.unflushed) stream->flush();
+  streams_.unflushed.clear();
+  setup_queued_ = false;
+}
+
+bool Router::poll(Receiver& receiver) {
+  if (!is_open()) return false;
+  bool progress = shm_ && shm_->poll(receiver);
+  if (verbs_) progress |= verbs_->poll(receiver);
+  if (uses_tcp_) progress |= serve_descriptors(receiver, true);
+  return progress;
+}
+
+bool Router::poll_events(Receiver& receiver) {
+  return is_open() && serve_descriptors(receiver, false);
+}
+
+bool Router::serve_descriptors(Receiver& receiver, bool sockets_only) {
+  Poller::Events events;
+  bool progress = false;
+  for (int index = 0, count = streams_.poller.ready(events); index < count; ++index) {
+    const int tag = events[index].data.fd;
+    if (tag >= 0) {
+      serve_socket(tag, events[index].events, receiver);
+      progress = true;
+    } else if (tag == kTimerTag) {
+      look_for_cut_links(receiver);
+    } else if (!sockets_only) {
+      progress |= tag == kShmTag ? shm_->poll_events(receiver) : verbs_->poll_events(receiver);
+    }
+  }
+  // The caller knows nothing of these messages, so it has no reason to flush.
+  if (setup_queued_) flush_streams();
+  return progress;
+}
+
+void Router::serve_socket(int peer, uint32_t events, Receiver& receiver) {
+  Stream& stream = *peers_[peer].stream;
+  if (stream.socket() < 0) return;
+  if (events & EPOLLOUT) stream.send();
+  if (events == EPOLLOUT) return;
+  Delivery delivery(*this, peer, receiver);
+  std::optional<std::string> end;
+  try {
+    end = stream.receive(delivery);
+  } catch (const std::runtime_error& error) {
+    end = error.what();
+    receiver.on_fault(peer, *end);
+  }
+  if (end) disconnect(peer, *end, receiver);
+}
+
+void Router::look_for_cut_links(Receiver& receiver) {
+  liveness_.acknowledge();
+  for (int peer = 0; peer < size(); ++peer) {
+    const auto& stream = peers_[peer].stream;
+    if (!stream || stream->socket() < 0) continue;
+    const std::string reason = liveness_.diagnose(stream->socket());
+    if (reason.empty()) continue;
+    for (uint64_t before = ~streams_.bytes_received; before != streams_.bytes_received;) {
+      before = streams_.bytes_received;
+      serve_socket(peer, EPOLLIN, receiver);
+    }
+    if (stream->socket() >= 0) disconnect(peer, reason, receiver);
+  }
+}
+
+void Router::disconnect(int peer, const std::string& reason, Receiver& receiver) {
+  Peer& route = peers_[peer];
+  route.stream->close();
+  // Its last notices come before the news of its end.
+  if (route.transport) route.transport->poll(receiver);
+  if (shm_ && route.transport == shm_.get()) shm_->abandon(peer);
+  receiver.on_disconnect(peer, reason);
+}
+
+bool Router::arm(Wake level) {
+  if (!is_open()) return true;
+  bool quiet = !shm_ || shm_->arm(level);
+  if (verbs_) quiet &= verbs_->arm(level);
+  return quiet;
+}
+
+bool Router::control_drained() const {
+  return std::none_of(peers_.begin(), peers_.end(),
+                      [](const Peer& peer) { return peer.stream && peer.stream->has_control(); });
+}
+
+Counters Router::counters() const {
+  Counters counters{{"tcp.sends", streams_.sends},
+                    {"tcp.receives", streams_.receives},
+                    {"tcp.bytes_sent", streams_.bytes_sent},
+                    {"tcp.bytes_received", streams_.bytes_received},
+                    {"tcp.discarded_writes", discarded_writes_}};
+  arena_->add_counters(counters);
+  if (shm_) shm_->add_counters(counters);
+  if (verbs_) verbs_->add_counters(counters);
+  return counters;
+}
+
+void Router::close() {
+  if (!is_open()) return;
+  closed_ = true;
+  arena_->close();
+  for (Peer& peer : peers_) {
+    if (peer.stream) peer.stream->close();
+  }
+  if (shm_) shm_->close();
+  if (verbs_) verbs_->close();
+  liveness_.close();
+  streams_.poller.close();
+}
+
+}  // namespace rdma

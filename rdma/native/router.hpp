@@ -1,0 +1,67 @@
+// The fabric itself: it holds the arena, the sockets and the transports, and routes each peer.
+#pragma once
+
+#include "rdma/native/liveness.hpp"
+#include "rdma/native/shm.hpp"
+#include "rdma/native/stream.hpp"
+
+namespace rdma {
+
+class Router final : public Fabric {
+ public:
+  Router(int rank, int size, double timeout_seconds);
+  ~Router() override;
+
+  // Set-up, in this order. A peer that gets no other route uses tcp.
+  // Returns the arena and the doorbell that the other members need; they stay this fabric's.
+  std::pair<int, int> open_shm(std::vector<int> members);
+  void route_over_shm(int peer, Descriptor arena, Descriptor doorbell);
+  void route_over_verbs(std::shared_ptr<Transport> verbs, const std::vector<int>& peers);
+  void adopt_socket(int peer, Descriptor socket);
+
+  int rank() const override { return rank_; }
+  int size() const override { return static_cast<int>(peers_.size()); }
+  std::shared_ptr<Region> allocate(size_t bytes, size_t committed,
+                                   const std::vector<int>& peers) override;
+  Link& link(int peer) override;
+  void send_control(int peer, std::string_view message) override;
+  void flush() override;
+  bool poll(Receiver&) override;
+  bool poll_events(Receiver&) override;
+  bool arm(Wake) override;
+  int fd() const override { return streams_.poller.fd(); }
+  bool control_drained() const override;
+  Counters counters() const override;
+  void close() override;
+
+ private:
+  class Delivery;
+  struct Peer {
+    std::unique_ptr<Stream> stream;
+    Transport* transport = nullptr;  // null on tcp
+  };
+
+  bool is_open() const { return !closed_ && !birthplace_.forked(); }
+  Peer& other(int peer);
+  Stream& stream(int peer);
+  void flush_streams();
+  bool serve_descriptors(Receiver&, bool sockets_only);
+  void serve_socket(int peer, uint32_t events, Receiver&);
+  void look_for_cut_links(Receiver&);
+  void disconnect(int peer, const std::string& reason, Receiver&);
+
+  const Birthplace birthplace_;
+  const int rank_;
+  const std::shared_ptr<Arena> arena_;
+  StreamGroup streams_;
+  Liveness liveness_;
+  std::vector<Peer> peers_;
+  std::unique_ptr<ShmTransport> shm_;
+  std::shared_ptr<Transport> verbs_;
+  bool uses_tcp_ = false;
+  bool setup_queued_ = false;
+  bool closed_ = false;
+  uint64_t discarded_writes_ = 0;
+};
+
+}  // namespace rdma

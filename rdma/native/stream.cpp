@@ -1,0 +1,133 @@
+#include "rdma/native/stream.hpp"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+
+#include "rdma/native/mapping.hpp"
+#include "rdma/native/notice.hpp"
+
+namespace rdma {
+namespace {
+
+// What one peer may move before the others, and the opposite direction, get their turn.
+constexpr size_t kTurnBytes = size_t{2} << 20;
+constexpr size_t kMaxPieces = 64;
+// What arrives with a header is copied from here. The rest of a write is received in place.
+constexpr size_t kStagingBytes = size_t{16} << 10;
+constexpr size_t kMaxUnreadBytes = size_t{64} << 20;
+
+bool is_transient(int error) { return error == EAGAIN || error == EINTR || error == ENOBUFS; }
+
+}  // namespace
+
+Stream::Stream(StreamGroup& group, int peer, Descriptor socket)
+    : group_(group), peer_(peer), socket_(std::move(socket)) {
+  const int on = 1;
+  setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  group_.poller.add(socket_.get(), peer_);
+}
+
+bool Stream::prepare_to_queue() {
+  if (!socket_ || send_error_) return false;
+  if (!unflushed_) group_.unflushed.push_back(this);
+  unflushed_ = true;
+  return true;
+}
+
+void Stream::write(const std::shared_ptr<Region>& source, size_t source_offset,
+                   const RegionKey& target, size_t target_offset, size_t bytes) {
+  check_write(*source, source_offset, target, target_offset, bytes);
+  if (prepare_to_queue()) outbox_.push_write(source, source_offset, target.id, target_offset, bytes);
+}
+
+void Stream::notify(std::string_view notice, bool) {
+  check_notice(notice);
+  queue(FrameKind::notice, notice);
+}
+
+void Stream::queue(FrameKind kind, std::string_view message) {
+  if (message.size() > kMaxControlBytes) {
+    throw TransportError("a control message can have at most " + std::to_string(kMaxControlBytes) +
+                         " bytes, not " + std::to_string(message.size()));
+  }
+  if (prepare_to_queue()) outbox_.push_message(kind, message);
+}
+
+void Stream::flush() {
+  unflushed_ = false;
+  if (!wants_room_ || has_control()) send();
+}
+
+void Stream::send() {
+  if (!socket_) return;
+  iovec pieces[kMaxPieces];
+  for (size_t moved = 0; !outbox_.empty() && moved < kTurnBytes;) {
+    msghdr message{};
+    message.msg_iov = pieces;
+    const size_t gathered = outbox_.gather(pieces, kMaxPieces);
+    size_t offered = 0;
+    while (message.msg_iovlen < gathered && offered < kTurnBytes) {
+      offered += pieces[message.msg_iovlen++].iov_len;
+    }
+    const ssize_t sent = sendmsg(socket(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    ++group_.sends;
+    if (sent < 0) {
+      if (is_transient(errno)) break;
+      // Reported by `receive`, after whatever the peer sent first.
+      send_error_ = errno;
+      shutdown(socket(), SHUT_RDWR);
+      outbox_.clear();
+      break;
+    }
+    outbox_.consume(sent);
+    group_.bytes_sent += sent;
+    moved += sent;
+    if (static_cast<size_t>(sent) < offered) break;
+  }
+  if (wants_room_ == outbox_.empty()) {
+    wants_room_ = !wants_room_;
+    group_.poller.watch_for_room(socket(), peer_, wants_room_);
+  }
+}
+
+std::optional<std::string> Stream::receive(FrameSink& sink) {
+  char staging[kStagingBytes];
+  for (size_t moved = 0; moved < kTurnBytes;) {
+    const auto [target, wanted] = parser_.destination();
+    iovec pieces[] = {{target, wanted}, {staging, sizeof staging}};
+    msghdr message{};
+    message.msg_iov = wanted ? pieces : pieces + 1;
+    message.msg_iovlen = wanted ? 2 : 1;
+    const ssize_t result = recvmsg(socket(), &message, MSG_DONTWAIT);
+    ++group_.receives;
+    if (result < 0 && is_transient(errno)) break;
+    if (result <= 0) {
+      const int error = result < 0 ? errno : send_error_;
+      if (error == 0 || error == EPIPE) return "its connection closed";
+      return "its connection failed: " + describe_errno(error);
+    }
+    const size_t received = result, in_place = std::min(received, wanted);
+    group_.bytes_received += received;
+    moved += received;
+    if (in_place > 0) parser_.filled(in_place);
+    parser_.feed({staging, received - in_place}, sink);
+    if (received < wanted + sizeof staging) break;
+  }
+  return std::nullopt;
+}
+
+void Stream::close() {
+  if (socket_) {
+    // Closing with unread bytes resets the connection, and the peer would lose our last messages.
+    recv(socket(), nullptr, kMaxUnreadBytes, MSG_DONTWAIT | MSG_TRUNC);
+    group_.poller.remove(socket());
+    socket_.close();
+  }
+  outbox_.clear();
+  parser_ = {};
+}
+
+}  // namespace rdma
