@@ -1,0 +1,259 @@
+"""Connects every pair of ranks, with rank 0 in the chair.
+
+1. Each rank calls rank 0 and says who it is. Rank 0 answers with the roster.
+2. Each rank listens (on loopback if the roster shows one host). Rank 0 passes the addresses round.
+3. Each rank calls the ranks below it, closes its listener and says so. Rank 0 says go.
+
+Until then everyone reads all its links, and a rank that gives up says why on each of them.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import ssp_coll
+from ssp_coll._errors import CollectiveTimeout, MismatchError, PeerLostError, SspError
+from ssp_coll._job import _network
+from ssp_coll._job._handshake import Call, Door
+from ssp_coll._job._links import Link, Peers, name_ranks, say_farewell, wait
+from ssp_coll._job._rendezvous import Card, Rendezvous, never_joined
+
+_TICK_SECONDS = 0.05
+# A rank that waits at second hand waits this much longer, so that the one who knows speaks first.
+_GRACE_SECONDS = 1.0
+# How long rank 0 stays to tell ranks that are still starting why the job is off.
+_LINGER_SECONDS = {"E111": 5.0, "E201": 1.0}
+
+
+class Roster(NamedTuple):
+    hosts: list[int]
+    names: list[str]
+
+
+class MeshBuilder:
+    def __init__(self, rendezvous: Rendezvous, timeout: float, ifname: str | None) -> None:
+        self._rendezvous = rendezvous
+        self._rank, self._size = rendezvous.rank, rendezvous.size
+        self._timeout = timeout
+        self._ifname = ifname
+        self._peers = Peers()
+        self._door: Door | None = None
+        self._calls: dict[int, Call] = {}
+        self._duplicates: list[Link] = []
+        self._largest_size = self._size
+        self._roster = Roster([], [])
+        self._hello: dict[str, Any] = {
+            "version": ssp_coll.__version__,
+            "size": self._size,
+            "host": _network.host_identity(),
+            "name": socket.gethostname(),
+        }
+
+    def build(self) -> tuple[Roster, dict[int, socket.socket]]:
+        try:
+            self._rendezvous.prepare(self._timeout)
+            if self._rank == 0:
+                self._chair()
+            else:
+                self._attend()
+        except BaseException as error:
+            if isinstance(error, SspError):
+                self._give_up(error)
+            for link in self._peers.values():
+                link.sock.close()
+            raise
+        finally:
+            self._close_door()
+            for call in self._calls.values():
+                call.close()
+            self._rendezvous.close()
+        return self._roster, {rank: self._peers[rank].sock for rank in sorted(self._peers)}
+
+    def _chair(self) -> None:
+        listener, card = self._rendezvous.open(self._ifname)
+        self._door = Door(listener, os.fsencode(card.secret), 0, self._size)
+        self._rendezvous.publish(card)
+        hellos = [self._hello, *self._gather(0, lambda late: never_joined(late, self._timeout))]
+        self._close_door()
+        self._rendezvous.close()
+
+        index: dict[str, int] = {}
+        hosts = [index.setdefault(hello["host"], len(index)) for hello in hellos]
+        self._roster = Roster(hosts, [hello["name"] for hello in hellos])
+        self._peers.send(self._roster)
+        self._peers.send([None, *self._gather(0, self._too_slow)])
+        self._gather(2, self._too_slow)
+        self._peers.send("go")
+        self._peers.settle(self._timeout, self._too_slow, expect_message=False)
+
+    def _attend(self) -> None:
+        secret = self._call_chair()
+        self._roster = Roster(*self._hear_chair())
+        listener, addresses = _network.open_listener(
+            one_host=not any(self._roster.hosts), ifname=self._ifname
+        )
+        self._door = Door(listener, secret, self._rank, self._size)
+        known_to_work = self._peers[0].sock.getsockname()[0]
+        addresses.sort(key=lambda address: address != known_to_work)
+        self._peers[0].send([addresses, listener.getsockname()[1]])
+        contacts = self._hear_chair()
+
+        for peer in range(1, self._rank):
+            theirs, port = contacts[peer]
+            if self._roster.hosts[peer] != self._roster.hosts[self._rank]:
+                # An address that both hosts have, such as Docker's bridge, leads back here.
+                theirs = [address for address in theirs if address not in addresses] or theirs
+            self._calls[peer] = Call(peer, theirs, port, secret, self._rank)
+        if not self._run_until(lambda: not self._calls, self._timeout):
+            raise self._unreachable(min(self._calls))
+        if not self._run_until(lambda: not self._absent(), self._timeout + _GRACE_SECONDS):
+            raise self._too_slow(self._absent())
+        self._close_door()
+        # Others may get the word first and go on, so from here only rank 0's link is read.
+        patience = self._timeout + 3 * _GRACE_SECONDS
+        Peers({0: self._peers[0]}).exchange("connected", patience, self._too_slow)
+
+    def _call_chair(self) -> bytes:
+        """Returns the job's secret."""
+        deadline = time.monotonic() + self._timeout
+        card: Card | None = None
+        while 0 not in self._peers:
+            call = self._calls.get(0)
+            if call and call.secret_refused and self._rendezvous.secret_is_users:
+                raise MismatchError(
+                    f"Rank {self._rank} called rank 0 and met another job ({call.describe()})",
+                    code="E111",
+                    ranks=[0, self._rank],
+                    fix="Give all ranks one SSP_SECRET, and each job its own SSP_RENDEZVOUS.",
+                )
+            if time.monotonic() > deadline:
+                if call:
+                    raise never_joined([0], self._timeout, call.describe())
+                raise self._rendezvous.no_card(self._timeout)
+            # An earlier run under the same name may have left its card, so keep looking.
+            if (latest := self._rendezvous.look_up()) and (not card or latest[1:] != card[1:]):
+                if call:
+                    call.close()
+                card = latest
+                secret = os.fsencode(card.secret)
+                self._calls[0] = Call(0, card.addresses, card.port, secret, self._rank)
+            self._turn()
+        return secret
+
+    def _hear_chair(self) -> Any:
+        messages = self._peers[0].messages
+        if not self._run_until(lambda: bool(messages), self._timeout + _GRACE_SECONDS):
+            if not self._roster.names:
+                raise CollectiveTimeout(
+                    f"Rank 0 did not see every rank reach init() within {self._timeout:g} s",
+                    code="E211",
+                    ranks=[0],
+                )
+            raise self._too_slow([0])
+        return messages.popleft()
+
+    def _gather(self, graces: int, too_slow: Callable[[list[int]], SspError]) -> list[Any]:
+        others = range(1, self._size)
+
+        def late() -> list[int]:
+            return [r for r in others if r not in self._peers or not self._peers[r].messages]
+
+        if not self._run_until(lambda: not late(), self._timeout + graces * _GRACE_SECONDS):
+            raise too_slow(late())
+        return [self._peers[rank].messages.popleft() for rank in others]
+
+    def _run_until(self, done: Callable[[], bool], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not done():
+            if time.monotonic() > deadline:
+                return False
+            self._turn()
+        return True
+
+    def _turn(self) -> None:
+        links = list(self._peers.values())
+        sockets = [link.sock for link in links]
+        for call in self._calls.values():
+            sockets += call.sockets()
+        if self._door:
+            sockets += self._door.sockets()
+        readable = wait(sockets, links, _TICK_SECONDS)
+        for link in links:
+            if link.sock in readable:
+                link.receive()
+        self._rendezvous.check()
+        if self._door:
+            self._let_in(self._door.admit(readable))
+        for peer, call in list(self._calls.items()):
+            if answered := call.advance(readable):
+                del self._calls[peer]
+                self._peers[peer] = answered
+                answered.send(self._hello)
+
+    def _let_in(self, links: list[Link]) -> None:
+        for link in links:
+            if link.rank == self._rank or self._peers.setdefault(link.rank, link) is not link:
+                self._duplicates.append(link)
+            self._largest_size = max(self._largest_size, link.messages[0]["size"])
+        for link in links:
+            hello = link.messages[0]
+            for field, what in (("version", "ssp-coll's version"), ("size", "the job's size")):
+                if hello[field] != self._hello[field]:
+                    raise MismatchError(
+                        f"Ranks differ in {what}: {self._hello[field]} on rank {self._rank} "
+                        f"({self._hello['name']}), {hello[field]} on rank {link.rank} "
+                        f"({hello['name']})",
+                        code="E111",
+                        ranks=[self._rank, link.rank],
+                    )
+            if link in self._duplicates:
+                raise MismatchError(
+                    f"Two processes say that they are rank {link.rank}",
+                    code="E111",
+                    ranks=[link.rank],
+                    fix="Give each process its own rank, and call init() in none of its children.",
+                )
+
+    def _give_up(self, error: SspError) -> None:
+        self._rendezvous.report(error)
+        half_in = self._door.proved() if self._door and self._rank else []
+        say_farewell([*self._peers.values(), *self._duplicates, *half_in], error)
+        if self._rank or not self._door or self._rendezvous.reaches_latecomers:
+            return
+        deadline = time.monotonic() + min(self._timeout, _LINGER_SECONDS.get(error.code, 0))
+        told = {0, *self._peers}
+        while len(told) < self._largest_size and time.monotonic() < deadline:
+            latecomers = self._door.admit(wait(self._door.sockets(), (), _TICK_SECONDS))
+            say_farewell(latecomers, error)
+            told.update(link.rank for link in latecomers)
+        say_farewell(self._door.proved(), error)
+
+    def _absent(self) -> list[int]:
+        return [r for r in range(self._size) if r != self._rank and r not in self._peers]
+
+    def _close_door(self) -> None:
+        if self._door:
+            self._door.close()
+            self._door = None
+
+    def _too_slow(self, ranks: list[int]) -> SspError:
+        return stalled(ranks, self._roster.names, self._timeout)
+
+    def _unreachable(self, peer: int) -> SspError:
+        return PeerLostError(
+            f"Rank {peer} on {self._roster.names[peer]} cannot be reached from rank {self._rank} "
+            f"({self._calls[peer].describe()})",
+            ranks=[peer],
+            fix="Check the firewall, or set SSP_SOCKET_IFNAME to a network that all hosts share.",
+        )
+
+
+def stalled(ranks: list[int], host_names: Sequence[str], timeout: float) -> SspError:
+    hosts = ", ".join(sorted({host_names[rank] for rank in ranks}))
+    return CollectiveTimeout(
+        f"Waited {timeout:g} s during set-up for {name_ranks(ranks)} on {hosts}", ranks=ranks
+    )

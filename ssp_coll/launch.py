@@ -1,0 +1,135 @@
+"""Starts a job as `ssp-run` does, for commands that are built on it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ssp_coll import _settings
+from ssp_coll._errors import SspError, UsageError
+from ssp_coll._launchers import LAUNCHERS, LaunchOptions, choose_launcher
+from ssp_coll._launchers._output import say
+
+__all__ = ["LaunchOptions", "launch", "launch_options"]
+
+_OUTER_JOB = ("SSP_RANK", "SSP_WORLD_SIZE", "SSP_RUN_BULLETIN", "SSP_RUN_RANK", "SSP_RUN_SIZE")
+
+
+def launch(
+    argv: Sequence[str],
+    options: LaunchOptions,
+    *,
+    needs_mpi: bool = False,
+    env: Mapping[str, str] | None = None,
+) -> int:
+    """Runs this interpreter with `argv` as every rank of a job, and returns the job's status.
+
+    That is 0, the status of the rank that failed first, or 128 plus a signal's number (130 after
+    Ctrl-C). `env` is added to the ranks' environment. `needs_mpi` makes them MPI's COMM_WORLD.
+    """
+    inherited = {name: value for name, value in os.environ.items() if name not in _OUTER_JOB}
+    added = {**_variables(options), **(env or {})}
+    if options.ranks > 1 and "OMP_NUM_THREADS" not in inherited:
+        added.setdefault("OMP_NUM_THREADS", "1")
+    settings = _settings.load(inherited | added)
+    if settings.topology and not settings.topology.is_file():
+        raise UsageError(f"There is no topology file {settings.topology}", code="E107")
+    launcher = choose_launcher(options, inherited, needs_mpi=needs_mpi)(
+        options, argv, inherited, added
+    )
+    if options.dry_run:
+        click.echo(launcher.describe())
+        return 0
+    if settings.trace:
+        _clear_traces(settings.trace)
+    status = launcher.run()
+    if settings.trace:
+        _merge_traces(settings.trace)
+    return status
+
+
+def _variables(options: LaunchOptions) -> dict[str, str]:
+    paths = {"SSP_TOPOLOGY": options.topology, "SSP_TRACE": options.trace}
+    variables = {name: str(Path(path).absolute()) for name, path in paths.items() if path}
+    if options.transport != "auto":
+        variables["SSP_TRANSPORT"] = options.transport
+    return variables
+
+
+def _rank_traces(directory: Path) -> list[Path]:
+    return [path for path in directory.iterdir() if re.fullmatch(r"rank-\d+\.json", path.name)]
+
+
+def _clear_traces(directory: Path) -> None:
+    """An earlier job's ranks must not show up in this job's timeline."""
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        for path in _rank_traces(directory):
+            path.unlink()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write traces to {directory}: {error.strerror}", code="E107"
+        ) from None
+
+
+def _merge_traces(directory: Path) -> None:
+    """Never raises, since the job's own status matters more."""
+    try:
+        if not _rank_traces(directory):
+            say(f"no rank wrote a trace to {directory}")
+            return
+        from ssp_coll._trace import merge
+
+        say(f"the timeline is {merge(directory)}; open it in Perfetto")
+    except (SspError, OSError) as error:
+        say(f"the traces in {directory} could not be merged: {error}")
+
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_OPTIONS = (
+    click.option(
+        "-n", "ranks", type=click.IntRange(min=1), required=True, metavar="N", help="Ranks in all."
+    ),
+    click.option(
+        "--transport",
+        type=click.Choice(_settings.TRANSPORTS),
+        default="auto",
+        help="How data moves. The default picks for each pair of ranks.",
+    ),
+    click.option(
+        "--launcher",
+        type=click.Choice(LAUNCHERS),
+        default="auto",
+        help="The default is mpiexec with hosts, srun in a Slurm allocation, else local.",
+    ),
+    click.option("--hosts", metavar="HOST[:RANKS],...", help="Where the ranks run."),
+    click.option("--hostfile", type=_FILE, help="The same, as a file in your MPI's format."),
+    click.option("--topology", type=_FILE, help="A description of the network."),
+    click.option(
+        "--trace",
+        type=click.Path(file_okay=False, path_type=Path),
+        metavar="DIR",
+        help="Write one timeline of all ranks there.",
+    ),
+    click.option("--dry-run", is_flag=True, help="Print the command and start nothing."),
+)
+
+
+def launch_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives a click command the options of `ssp-run`, as its argument `launch_options`."""
+
+    @functools.wraps(function)
+    def command(*args: Any, **kwargs: Any) -> Any:
+        fields = {field.name: kwargs.pop(field.name) for field in dataclasses.fields(LaunchOptions)}
+        return function(*args, launch_options=LaunchOptions(**fields), **kwargs)
+
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
