@@ -87,6 +87,7 @@ def _curves(summary: Summary, across: str, label: str) -> Figure:
             axes.axhline(goal.target, color="#c1272d", linewidth=0.8, linestyle=":")
         axes.set(xlabel=literal(label), ylabel=literal(goal.metric or ""))
         axes.set_xlim(left=0)
+        axes.locator_params(axis="x", integer=across == "step")
         axes.grid()
 
     figure = _panels(summary, panel, share_y=True)

@@ -138,7 +138,7 @@ def _cell(spread: Spread | None, figure: str) -> str:
     if spread is None:
         return NOTHING
     digits = 4 if figure == "final" else 3
-    mean = _number(spread.mean, digits)
+    mean = f"{spread.mean:.2f}" if figure == "speedup" else _number(spread.mean, digits)
     if spread.sd is None:
         return mean
     if "e" in mean:
