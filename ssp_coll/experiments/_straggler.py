@@ -67,8 +67,8 @@ class Straggler:
         return self._milliseconds / 1000 if slow else 0.0
 
     def __str__(self) -> str:
-        who = {"random": f"{self._probability:.15g}:", "fixed": f"{self._rank}:", "rotate": ""}
-        return f"{self._kind}:{who[self._kind]}{self._milliseconds:.15g}"
+        who = {"random": f"{_shortest(self._probability)}:", "fixed": f"{self._rank}:", "rotate": ""}
+        return f"{self._kind}:{who[self._kind]}{_shortest(self._milliseconds)}"
 
     def __repr__(self) -> str:
         return f"Straggler.parse({str(self)!r})"
@@ -80,3 +80,7 @@ def _mix(value: int) -> int:
     value = ((value ^ value >> 30) * 0xBF58476D1CE4E5B9) & _MASK
     value = ((value ^ value >> 27) * 0x94D049BB133111EB) & _MASK
     return value ^ value >> 31
+
+
+def _shortest(value: float) -> str:
+    return repr(value).removesuffix(".0")
