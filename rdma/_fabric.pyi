@@ -4,6 +4,8 @@ import enum
 from collections.abc import Sequence
 from typing import Literal
 
+from rdma.verbs_options import VerbsOptions
+
 MAX_NOTICE_BYTES: int
 MAX_CONTROL_BYTES: int
 
@@ -68,3 +70,13 @@ class Router(Fabric):
 
 def memory_headroom(root: str = "") -> tuple[int, str, str]:
     """The bytes of shared memory that can still be had, what sets that, and how to get more."""
+
+def verbs_problem() -> str: ...
+def open_verbs(
+    rank: int,
+    size: int,
+    rails: Sequence[tuple[str, int, int]],
+    options: VerbsOptions,
+    ack_timeout: int,
+    numa_node: int,
+) -> Transport: ...

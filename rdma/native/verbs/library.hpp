@@ -1,0 +1,82 @@
+// libibverbs, loaded at run time, and ownership of what it creates.
+#pragma once
+
+#if __has_include(<infiniband/verbs.h>)
+#define RDMA_HAS_VERBS 1
+
+#include <infiniband/verbs.h>
+
+#include <cerrno>
+#include <memory>
+#include <string>
+
+#include "rdma/native/descriptor.hpp"
+
+namespace rdma::verbs {
+
+// The exported functions. Posting, polling and arming are inline in the header and need no symbol.
+#define RDMA_VERBS_FUNCTIONS(F) \
+  F(ack_async_event)            \
+  F(ack_cq_events)              \
+  F(alloc_pd)                   \
+  F(close_device)               \
+  F(create_comp_channel)        \
+  F(create_cq)                  \
+  F(create_qp)                  \
+  F(dealloc_pd)                 \
+  F(dereg_mr)                   \
+  F(destroy_comp_channel)       \
+  F(destroy_cq)                 \
+  F(destroy_qp)                 \
+  F(event_type_str)             \
+  F(fork_init)                  \
+  F(free_device_list)           \
+  F(get_async_event)            \
+  F(get_cq_event)               \
+  F(get_device_list)            \
+  F(get_device_name)            \
+  F(modify_qp)                  \
+  F(open_device)                \
+  F(query_device)               \
+  F(query_gid)                  \
+  F(query_port)                 \
+  F(reg_mr)                     \
+  F(wc_status_str)
+
+struct Library {
+#define RDMA_DECLARE(name) decltype(&::ibv_##name) name = nullptr;
+  RDMA_VERBS_FUNCTIONS(RDMA_DECLARE)
+#undef RDMA_DECLARE
+  bool guards_forks = false;  // whether registered pages stay with the parent by themselves
+};
+
+// Loads the library on first use. Throws TransportError, saying how to get it.
+const Library& ibv();
+
+// Throws for `error`, an errno: ResourceError if pinning `bytes` more met a limit, else
+// TransportError.
+[[noreturn]] void throw_failure(const std::string& action, int error, size_t bytes = 0);
+
+// A forked child shares the device's descriptor, and must not destroy its parent's objects.
+template <class T>
+struct Destroyer {
+  int (*destroy)(T*) = nullptr;
+  Birthplace birthplace;
+  void operator()(T* object) const {
+    if (!birthplace.forked()) destroy(object);
+  }
+};
+
+template <class T>
+using Owned = std::unique_ptr<T, Destroyer<T>>;
+
+// Takes the result of a call that returns null and sets errno on failure.
+template <class T>
+Owned<T> own(T* object, int (*destroy)(T*), const char* action, size_t pinned_bytes = 0) {
+  if (const int error = errno; !object) throw_failure(action, error, pinned_bytes);
+  return Owned<T>(object, {destroy, {}});
+}
+
+}  // namespace rdma::verbs
+
+#endif

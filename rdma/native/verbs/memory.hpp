@@ -1,0 +1,50 @@
+// All memory registration of the verbs transport.
+#pragma once
+
+#include "rdma/native/verbs/device.hpp"
+
+#ifdef RDMA_HAS_VERBS
+
+#include <array>
+#include <mutex>
+#include <unordered_map>
+
+namespace rdma::verbs {
+
+using Devices = std::vector<std::shared_ptr<Device>>;
+using RailKeys = std::array<uint32_t, kMaxRails>;
+
+// A range of memory that is pinned and writable by peers, on every device.
+class Registration {
+ public:
+  // `data` is page-aligned. Throws ResourceError.
+  Registration(const Devices&, std::byte* data, size_t bytes, int numa_node);
+
+  RailKeys local_keys{};
+  RailKeys remote_keys{};
+
+ private:
+  Devices devices_;  // their protection domains must outlive the regions
+  std::vector<Owned<ibv_mr>> regions_;
+};
+
+// The registrations of enrolled regions. Thread-safe, since any thread may drop a region.
+class Registry : public std::enable_shared_from_this<Registry> {
+ public:
+  // Fills in the key. The registration lasts until the handle is dropped or `clear` is called.
+  std::shared_ptr<void> add(Registration, std::byte* data, RegionKey&);
+  // Throws TransportError for a region that was not enrolled.
+  RailKeys local_keys(const RegionKey&);
+  void clear();
+
+ private:
+  void remove(uint32_t remote_key);
+
+  const Birthplace birthplace_;
+  std::mutex mutex_;
+  std::unordered_map<uint32_t, Registration> by_remote_key_;
+};
+
+}  // namespace rdma::verbs
+
+#endif

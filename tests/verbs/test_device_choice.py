@@ -1,0 +1,146 @@
+"""The choice of port and GID, on made-up sysfs trees."""
+
+from collections import Counter
+
+import pytest
+from support.fake_sysfs import V1, FakeSysfs, roce_gids
+
+from rdma.device_choice import Seat
+from rdma.devices import read_pci_place
+from rdma.verbs import VerbsUnavailable, ack_timeout_exponent, place_rank
+from rdma.verbs_options import VerbsOptions
+
+SOCKETS = [{*range(8), *range(16, 24)}, {*range(8, 16), *range(24, 32)}]
+ANYWHERE = range(32)
+
+
+@pytest.fixture
+def host(tmp_path):
+    return FakeSysfs(tmp_path)
+
+
+def place(host, rank=0, size=1, cpus=ANYWHERE, gpu=None, **options):
+    gpu = gpu and read_pci_place(gpu, host.root)
+    return place_rank(VerbsOptions(**options), Seat(rank, size, cpus, gpu), host.root)
+
+
+def nic(*args, **kwargs):
+    (rail,) = place(*args, **kwargs).rails
+    return int(rail.port.device.rpartition("_")[2])
+
+
+@pytest.mark.parametrize("size", [8, 16])
+@pytest.mark.parametrize("in_turn", [False, True])
+def test_bound_ranks_spread_evenly_over_their_socket(host, size, in_turn):
+    host.add_two_sockets()
+    sockets = [rank % 2 if in_turn else 2 * rank // size for rank in range(size)]
+    chosen = [nic(host, rank, size, SOCKETS[socket]) for rank, socket in enumerate(sockets)]
+    assert [number // 4 for number in chosen] == sockets
+    assert Counter(chosen) == dict.fromkeys(range(8), size // 8)
+
+
+def test_unbound_ranks_spread_over_both_sockets_and_are_bound_there(host):
+    host.add_two_sockets()
+    assert [nic(host, rank, 8) for rank in range(8)] == list(range(8))
+    placements = [place(host, rank, 2) for rank in range(2)]
+    assert [(each.numa_node, each.numa_cpus) for each in placements] == list(enumerate(SOCKETS))
+    unbound = place(host, numa_bind=False)
+    assert (unbound.numa_node, unbound.numa_cpus) == (None, set())
+
+
+def test_a_gpu_outweighs_the_cpus(host):
+    gpus = host.add_two_sockets()
+    assert [nic(host, cpus=SOCKETS[0], gpu=gpu) for gpu in gpus] == list(range(8))
+    assert nic(host, gpu="00000000:5B:00.0") == 5
+
+
+def test_a_port_that_is_down_is_passed_over(host):
+    gpus = host.add_two_sockets(down={2})
+    assert {nic(host, rank, 8) for rank in range(8)} == set(range(8)) - {2}
+    assert nic(host, gpu=gpus[2]) == 3
+
+
+def test_a_rank_far_from_every_nic_keeps_its_own_memory(host):
+    host.add_two_sockets(down={0, 1, 2, 3})
+    assert nic(host, cpus=SOCKETS[0]) >= 4
+    assert place(host, cpus=SOCKETS[0]).numa_node is None
+
+
+def test_the_fast_network_outweighs_a_near_port(host):
+    host.add_two_sockets(down={0, 1, 2, 3})
+    gids = roce_gids("::ffff:10.0.0.1")
+    host.add_nic("mlx5_8", pci="pci0000:f0/0000:f0:00.0", node=0, gids=gids)
+    host.add_nic("mlx5_9", pci="pci0000:f1/0000:f1:00.0", node=0, rate=25)
+    assert nic(host, cpus=SOCKETS[0]) in range(4, 8)
+
+
+@pytest.mark.parametrize(
+    ("gids", "index", "routable"),
+    [
+        (roce_gids("2001:db8::7", "::ffff:10.0.0.7"), 5, True),
+        (roce_gids("2001:db8::7"), 3, True),
+        (roce_gids("::ffff:169.254.0.7", "fd00::7"), 5, True),
+        (roce_gids("::ffff:169.254.0.7"), 1, False),
+        (roce_gids(), 1, False),
+        ([("::", None), *roce_gids("::ffff:10.0.0.7")], 4, True),
+        ([("fe80::1", V1)], 0, False),
+        (None, 0, False),
+    ],
+    ids=["both", "IPv6", "no DHCP", "no DHCP or IPv6", "link-local", "hole", "v1", "InfiniBand"],
+)
+def test_gid(host, gids, index, routable):
+    host.add_nic("mlx5_0", gids=gids)
+    (rail,) = place(host).rails
+    assert (rail.gid.index, rail.gid.is_routable) == (index, routable)
+
+
+def test_a_routable_port_outweighs_a_faster_link_local_one(host):
+    host.add_nic("mlx5_0", gids=roce_gids(), rate=400)
+    host.add_nic("mlx5_1", gids=roce_gids("2001:db8::7"), rate=100)
+    assert nic(host) == 1
+
+
+def test_settings_are_obeyed_in_their_order(host):
+    for name in ("a", "b", "c"):
+        host.add_nic(name, gids=roce_gids("::ffff:10.0.0.7"))
+        host.add_port(name, 2, gids=roce_gids("::ffff:10.0.1.7"))
+    rails = place(host, devices=("c", "a"), port=2, gid_index=2).rails
+    assert [(str(r.port), r.gid.index) for r in rails] == [("c port 2", 2), ("a port 2", 2)]
+
+
+@pytest.mark.parametrize(
+    ("device", "options", "reason"),
+    [
+        ({"state": "1: DOWN"}, {}, "mlx5_0 port 1 is down"),
+        ({"state": "2: INIT"}, {}, "subnet manager"),
+        ({"node_type": "4: RNIC", "gids": roce_gids()}, {}, "iWARP"),
+        ({"gids": []}, {}, "has no GID"),
+        ({}, {"devices": ("mlx5_7",)}, "'mlx5_7'.* from mlx5_0"),
+        ({}, {"port": 2}, "only mlx5_0 port 1"),
+        ({"gids": roce_gids()}, {"gid_index": 3}, "one of 0, 1$"),
+    ],
+)
+def test_an_unusable_device_is_explained(host, device, options, reason):
+    host.add_nic("mlx5_0", **device)
+    with pytest.raises(VerbsUnavailable, match=reason) as caught:
+        place(host, **options)
+    assert caught.value.has_device
+
+
+def test_no_device(host):
+    with pytest.raises(VerbsUnavailable, match="no RDMA device") as caught:
+        place(host)
+    assert not caught.value.has_device
+
+
+@pytest.mark.parametrize("timeout", [1, 5, 20, 300, float("inf")])
+def test_retries_end_within_the_timeout(timeout):
+    assert 0.4 < 7 * 4.096e-6 * 2 ** ack_timeout_exponent(timeout) < min(timeout, 10)
+
+
+@pytest.mark.parametrize(
+    "bad", [{"queue_pairs": 0}, {"service_level": 16}, {"devices": ("a", "a")}]
+)
+def test_bad_options(bad):
+    with pytest.raises(ValueError, match=r"must be from|twice"):
+        VerbsOptions(**bad)
