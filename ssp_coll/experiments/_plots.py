@@ -53,7 +53,9 @@ def draw(summary: Summary) -> Iterator[tuple[str, Figure]]:
 
 def render(figure: Figure, suffix: str) -> bytes:
     image = io.BytesIO()
-    figure.savefig(image, format=suffix, dpi=160, metadata={"Date": None} if suffix == "svg" else {})
+    figure.savefig(
+        image, format=suffix, dpi=160, metadata={"Date": None} if suffix == "svg" else {}
+    )
     return image.getvalue()
 
 

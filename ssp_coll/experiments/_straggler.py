@@ -67,7 +67,11 @@ class Straggler:
         return self._milliseconds / 1000 if slow else 0.0
 
     def __str__(self) -> str:
-        who = {"random": f"{_shortest(self._probability)}:", "fixed": f"{self._rank}:", "rotate": ""}
+        who = {
+            "random": f"{_shortest(self._probability)}:",
+            "fixed": f"{self._rank}:",
+            "rotate": "",
+        }
         return f"{self._kind}:{who[self._kind]}{_shortest(self._milliseconds)}"
 
     def __repr__(self) -> str:

@@ -147,7 +147,9 @@ def _group(condition: dict[Setting, dict[int, Outcome]], goal: Goal) -> Group:
     }
     modes = list(dict.fromkeys((s.mode, s.algorithm) for s in (baseline, *condition)))
     rows = []
-    for setting in sorted(condition, key=lambda s: (modes.index((s.mode, s.algorithm)), s.staleness)):
+    for setting in sorted(
+        condition, key=lambda s: (modes.index((s.mode, s.algorithm)), s.staleness)
+    ):
         by_seed = {}
         for seed, outcome in condition[setting].items():
             figures = _figures(outcome, goal)
