@@ -1,0 +1,105 @@
+"""`mf compare`: training runs as the points of a sweep."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ssp_coll.experiments import Goal, Outcome, Point, RankTime, Setting, run_sweep
+from ssp_coll.launch import LaunchOptions
+from ssp_mf._dataset import Dataset
+from ssp_mf._job import Job
+from ssp_mf._model import Epoch
+from ssp_mf._run import Result, Run
+
+_METRIC = "test RMSE"
+_PROGRESS_LINES = 4
+
+
+def _outcome(result: Result) -> Outcome:
+    return Outcome(
+        status=result.status,
+        message=result.message,
+        seconds=result.history[-1].seconds if result.history else 0.0,
+        curves={_METRIC: [Point(*epoch) for epoch in result.history]},
+        ranks=[
+            RankTime(rank.compute_seconds, rank.collective_seconds, rank.straggler_seconds)
+            for rank in result.ranks
+        ],
+        staleness_histogram=result.staleness_histogram,
+    )
+
+
+def _parameters(data: Dataset, job: Job, options: LaunchOptions) -> dict[str, object]:
+    return {
+        "data": data.name,
+        "data_fingerprint": data.fingerprint,
+        "n_train": len(data.train),
+        "n_test": len(data.test),
+        "factors": job.factors,
+        "epochs": job.epochs,
+        "clocks_per_epoch": job.clocks_per_epoch,
+        "lr": job.lr,
+        "reg": job.reg,
+        "transport": os.environ.get("SSP_TRANSPORT", "auto")
+        if options.transport == "auto"
+        else options.transport,
+        "latency_ms": os.environ.get("SSP_LATENCY_MS", "0"),
+        "hosts": options.hosts or (options.hostfile and str(options.hostfile)),
+        "topology": options.topology and str(options.topology),
+    }
+
+
+def compare(
+    data: Dataset,
+    base: Job,
+    options: LaunchOptions,
+    *,
+    settings: Sequence[Setting],
+    seeds: Sequence[int],
+    target: float | None,
+    scratch: Path | None,
+    out: Path | None,
+) -> int:
+    """Runs `base` with each setting and seed. Returns the exit status."""
+
+    def show(epoch: Epoch) -> None:
+        if (base.epochs - epoch.epoch) % -(-base.epochs // _PROGRESS_LINES) == 0:
+            print(
+                f"  epoch {epoch.epoch}/{base.epochs}: test RMSE {epoch.test_rmse:.4f} after "
+                f"{epoch.seconds:.2f} s",
+                file=sys.stderr,
+            )
+
+    def run(setting: Setting, seed: int) -> Outcome:
+        job = replace(
+            base,
+            ranks=setting.ranks,
+            sync=setting.mode,
+            algorithm=setting.algorithm,
+            staleness=setting.staleness,
+            straggler=str(setting.straggler) if setting.straggler else None,
+            seed=seed,
+        )
+        return _outcome(Run(data, job, replace(options, ranks=job.ranks), scratch, show).execute())
+
+    if options.dry_run:
+        for setting in settings:
+            run(setting, seeds[0])
+        return 0
+    parameters = _parameters(data, base, options)
+    digest = hashlib.sha256(json.dumps(parameters).encode()).hexdigest()[:8]
+    return run_sweep(
+        settings,
+        seeds,
+        run,
+        out=out or Path("ssp-results", f"mf-{digest}"),
+        title=f"Matrix factorization on {data.name}",
+        parameters=parameters,
+        goal=Goal(metric=_METRIC, target=target, step="epoch"),
+    )

@@ -1,0 +1,1 @@
+"""Reading, downloading and generating ratings. Only the launching process imports this."""

@@ -1,0 +1,145 @@
+"""What the launching process and the ranks tell each other, through files in one folder."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ssp_coll import MismatchError, UsageError
+from ssp_mf._files import replacing
+from ssp_mf._records import Floats, Records, Scale
+
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One run of the epochs after `epochs_done`. Ranks hand back their rows at `kept_epochs`."""
+
+    ranks: int
+    sync: str
+    algorithm: str
+    staleness: int
+    straggler: str | None
+    factors: int
+    epochs: int
+    clocks_per_epoch: int
+    lr: float
+    reg: float
+    seed: int
+    epochs_done: int = 0
+    kept_epochs: tuple[int, ...] = ()
+
+
+class Share(NamedTuple):
+    """One rank's part of the data. Its users are numbered from 0; items are common to all."""
+
+    train: Records
+    test: Records
+    users: Floats
+
+
+class Progress(NamedTuple):
+    """One rank's state after an epoch."""
+
+    epoch: int
+    seconds: float
+    squared_error: float
+
+
+@dataclass(frozen=True)
+class RankReport:
+    diverged: bool
+    n_train: int
+    compute_seconds: float
+    collective_seconds: float
+    straggler_seconds: float
+    evaluation_seconds: float
+    peak_memory_bytes: int
+    transport: str
+    algorithm: str
+    staleness_histogram: dict[str, int]
+
+
+class JobFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def put_job(self, job: Job, scale: Scale) -> None:
+        self._put_json("job", format_version=_FORMAT_VERSION, job=asdict(job), scale=asdict(scale))
+
+    def job(self) -> tuple[Job, Scale]:
+        if not (self.path / "job.json").exists():
+            raise UsageError(
+                f"This host cannot see {self.path}",
+                code="E107",
+                fix="Give --scratch a folder that every host can see.",
+            )
+        stored = self._json("job")
+        if stored["format_version"] != _FORMAT_VERSION:
+            raise MismatchError("This host has another release of ssp-coll", code="E111")
+        return Job(**stored["job"]), Scale(**stored["scale"])
+
+    def put_share(self, rank: int, share: Share) -> None:
+        for name, array in share._asdict().items():
+            self.put_array(f"{name}-{rank}", array)
+
+    def take_share(self, rank: int) -> Share:
+        return Share(*(self._take_array(f"{name}-{rank}") for name in Share._fields))
+
+    def put_rows(self, epoch: int, rank: int, users: Floats, items: Floats) -> None:
+        self.put_array(f"epoch-{epoch}-users-{rank}", users)
+        if rank == 0:
+            self.put_array(f"epoch-{epoch}-items", items)
+
+    def take_rows(self, epoch: int, ranks: int) -> tuple[list[Floats], Floats]:
+        users = [self._take_array(f"epoch-{epoch}-users-{rank}") for rank in range(ranks)]
+        return users, self._take_array(f"epoch-{epoch}-items")
+
+    def add_progress(self, rank: int, progress: Progress) -> None:
+        # Closing the file is what makes a network file system show the line to other hosts.
+        with (self.path / f"progress-{rank}").open("a") as file:
+            file.write(json.dumps(progress) + "\n")
+
+    def progress(self, rank: int, skip: int) -> list[Progress]:
+        try:
+            lines = (self.path / f"progress-{rank}").read_text().split("\n")
+        except FileNotFoundError:
+            return []
+        return [Progress(*json.loads(line)) for line in lines[skip:-1]]
+
+    def put_report(self, rank: int, report: RankReport) -> None:
+        self._put_json(f"report-{rank}", **asdict(report))
+
+    def report(self, rank: int) -> RankReport:
+        return RankReport(**self._json(f"report-{rank}"))
+
+    def put_array(self, name: str, array: NDArray[Any]) -> None:
+        with replacing(self.path / f"{name}.npy", durable=False) as file:
+            np.save(file, array, allow_pickle=False)
+
+    def array(self, name: str) -> NDArray[Any]:
+        array: NDArray[Any] = np.load(self.path / f"{name}.npy", allow_pickle=False)
+        return array
+
+    def refresh(self) -> None:
+        """Changes the folder, so that NFS forgets which files it found missing."""
+        (self.path / "refresh").touch()
+        (self.path / "refresh").unlink()
+
+    def _take_array(self, name: str) -> NDArray[Any]:
+        array = self.array(name)
+        (self.path / f"{name}.npy").unlink()
+        return array
+
+    def _put_json(self, name: str, **content: Any) -> None:
+        with replacing(self.path / f"{name}.json", durable=False) as file:
+            file.write(json.dumps(content).encode())
+
+    def _json(self, name: str) -> Any:
+        return json.loads((self.path / f"{name}.json").read_bytes())

@@ -1,0 +1,195 @@
+"""One training run, seen from the launching process: deal out, start, follow and gather."""
+
+from __future__ import annotations
+
+import math
+import os
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from ssp_coll.launch import LaunchOptions, launch
+from ssp_mf._dataset import Dataset, assign_users
+from ssp_mf._files import scratch_folder
+from ssp_mf._job import Job, JobFolder, RankReport, Share
+from ssp_mf._model import Epoch, Model
+from ssp_mf._records import UNKNOWN, Floats, Indices, Records
+
+_INITIAL_DEVIATION = 0.1
+_FOLLOW_SECONDS = 0.25
+_INTERRUPTED = 130
+_BATCH_SYSTEMS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE")
+
+
+def default_clocks(data: Dataset) -> int:
+    """As many exchanges as still cost little beside SGD: one per 8 ratings of the average item."""
+    return min(max(10, len(data.train) // (8 * len(data.item_ids))), 100)
+
+
+def item_rates(data: Dataset, job: Job) -> Floats:
+    """Each item's step size.
+
+    Ranks correct the same error of an item unaware of each other, for staleness + 1 clocks. It
+    would overshoot and grow if its steps in that time added up to much more than 1.
+    """
+    unseen_ratings = data.item_counts * (job.staleness + 1) / job.clocks_per_epoch
+    return np.minimum(job.lr, 1 / unseen_ratings).astype(np.float32)
+
+
+@dataclass
+class Result:
+    status: Literal["ok", "diverged", "failed"] = "ok"
+    message: str = ""
+    history: list[Epoch] = field(default_factory=list)
+    ranks: list[RankReport] = field(default_factory=list)
+    model: Model | None = None
+
+    @property
+    def staleness_histogram(self) -> dict[int, int]:
+        seen: Counter[str] = sum((Counter(r.staleness_histogram) for r in self.ranks), Counter())
+        return {int(staleness): seen[staleness] for staleness in sorted(seen, key=int)}
+
+
+@dataclass
+class Run:
+    data: Dataset
+    job: Job
+    options: LaunchOptions
+    scratch: Path | None
+    on_epoch: Callable[[Epoch], None]
+    resumed: Model | None = None
+    checkpoint: Path | None = None
+
+    def execute(self) -> Result:
+        """Raises `KeyboardInterrupt` if the ranks were interrupted."""
+        self._result = Result(history=list(self.resumed.history) if self.resumed else [])
+        self._owners = assign_users(self.data.user_counts, self.job.ranks)
+        ended = threading.Event()
+        with scratch_folder(self.scratch or self._default_scratch()) as path:
+            self._folder = JobFolder(path)
+            self._deal_out()
+            with ThreadPoolExecutor(1) as pool:
+                follower = pool.submit(self._follow, ended)
+                try:
+                    argv = ["-m", "ssp_mf._worker", str(path)]
+                    status = launch(argv, self.options, needs_mpi=self.job.sync.startswith("mpi"))
+                finally:
+                    ended.set()
+                follower.result()
+            if status == _INTERRUPTED:
+                raise KeyboardInterrupt
+            if not self.options.dry_run:
+                self._conclude(status)
+        return self._result
+
+    def _default_scratch(self) -> Path:
+        """Other hosts are far likelier to see the working directory than this host's /tmp."""
+        in_batch_job = any(name in os.environ for name in _BATCH_SYSTEMS)
+        remote = self.options.hosts or self.options.hostfile or self.options.launcher == "srun"
+        return Path.cwd() if remote or in_batch_job else Path(tempfile.gettempdir())
+
+    def _initial_rows(self) -> tuple[Floats, Floats]:
+        if self.resumed:
+            return self.resumed.users, self.resumed.items
+        random = np.random.default_rng([self.job.seed, 1])
+        count = len(self.data.user_ids)
+        shape = count + len(self.data.item_ids), self.job.factors + 1
+        rows = random.standard_normal(shape, np.float32)
+        rows *= _INITIAL_DEVIATION
+        rows[:, -1] = 0
+        return rows[:count], rows[count:]
+
+    def _deal_out(self) -> None:
+        data, job, owners = self.data, self.job, self._owners
+        users, items = self._initial_rows()
+        self._folder.put_job(job, data.scale)
+        self._folder.put_array("items", items)
+        self._folder.put_array("item-rates", item_rates(data, job))
+        train_owners = np.repeat(owners, data.user_counts)
+        test_owners = owners[data.test["user"]]
+        strangers = data.test["user"] == UNKNOWN
+        test_owners[strangers] = np.arange(strangers.sum()) % job.ranks
+        for rank in range(job.ranks):
+            owned = owners == rank
+            # The extra last entry is where UNKNOWN, as an index, points.
+            numbers = np.append(np.cumsum(owned) - 1, UNKNOWN).astype(np.int32)
+            train = _with_users(data.train[train_owners == rank], numbers)
+            test = _with_users(data.test[test_owners == rank], numbers)
+            self._folder.put_share(rank, Share(train, test, users[owned]))
+
+    def _follow(self, ended: threading.Event) -> None:
+        seconds_before = self._result.history[-1].seconds if self._result.history else 0.0
+        last = False
+        while not last:
+            last = ended.wait(_FOLLOW_SECONDS)
+            self._folder.refresh()
+            known = len(self._result.history) - self.job.epochs_done
+            news = [self._folder.progress(rank, known) for rank in range(self.job.ranks)]
+            kept = None
+            for ranks in zip(*news, strict=False):
+                epoch = Epoch(
+                    ranks[0].epoch,
+                    seconds_before + max(rank.seconds for rank in ranks),
+                    math.sqrt(sum(rank.squared_error for rank in ranks) / len(self.data.test)),
+                )
+                self._result.history.append(epoch)
+                self.on_epoch(epoch)
+                if epoch.epoch in self.job.kept_epochs:
+                    self._folder.refresh()
+                    kept = self._result.model = self._gather(epoch.epoch)
+            if kept and self.checkpoint and _is_finite(kept):
+                kept.save(self.checkpoint)
+
+    def _gather(self, epoch: int) -> Model:
+        parts, items = self._folder.take_rows(epoch, self.job.ranks)
+        users = np.empty((len(self._owners), items.shape[1]), np.float32)
+        for rank, part in enumerate(parts):
+            users[self._owners == rank] = part
+        return Model(
+            users=users,
+            items=items,
+            rated_starts=np.append(0, np.cumsum(self.data.user_counts)),
+            rated_items=self.data.train["item"],
+            user_ids=self.data.user_ids,
+            item_ids=self.data.item_ids,
+            scale=self.data.scale,
+            data_fingerprint=self.data.fingerprint,
+            history=list(self._result.history),
+        )
+
+    def _conclude(self, status: int) -> None:
+        result, job = self._result, self.job
+        if status:
+            result.status = "failed"
+            result.message = f"The ranks ended with status {status}; their output has the cause."
+            return
+        result.ranks = [self._folder.report(rank) for rank in range(job.ranks)]
+        if (
+            any(rank.diverged for rank in result.ranks)
+            or not math.isfinite(result.history[-1].test_rmse)
+            or (result.model and not _is_finite(result.model))
+        ):
+            result.history = [epoch for epoch in result.history if math.isfinite(epoch.test_rmse)]
+            result.status = "diverged"
+            result.message = (
+                f"Training diverged in epoch {min(len(result.history) + 1, job.epochs)} and was "
+                f"stopped. Lower --lr (try {job.lr / 4:g})"
+                + (", lower --staleness," if job.staleness else "")
+                + f" or raise --clocks-per-epoch above {job.clocks_per_epoch}."
+            )
+
+
+def _with_users(records: Records, numbers: Indices) -> Records:
+    records["user"] = numbers[records["user"]]
+    return records
+
+
+def _is_finite(model: Model) -> bool:
+    return bool(np.isfinite(model.users).all() and np.isfinite(model.items).all())

@@ -1,0 +1,228 @@
+"""`ssp-run mf`. Each command imports what it needs, so that help works without the extra."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from ssp_coll import UsageError
+from ssp_coll.experiments import Setting, Straggler
+from ssp_coll.launch import LaunchOptions, launch_options
+from ssp_mf._files import check_outputs, replacing
+from ssp_mf._options import (
+    ALGORITHMS,
+    FILE,
+    MODES,
+    POSITIVE,
+    SEED,
+    STALENESS,
+    STRAGGLERS,
+    Training,
+    columns_option,
+    list_option,
+    training_options,
+)
+
+if TYPE_CHECKING:
+    from ssp_mf._dataset import Dataset
+    from ssp_mf._job import Job
+
+_EXTRA = ("pyarrow", "scipy", "mpi4py")
+
+_model_option = click.option(
+    "--model", type=FILE, required=True, help="A file from `mf train --save`."
+)
+_csv_option = click.option("--out", type=FILE, help="The CSV to write. [default: standard output]")
+
+
+@click.group(invoke_without_command=True, context_settings={"show_default": True})
+@click.pass_context
+def mf(ctx: click.Context) -> None:
+    """Train and compare matrix factorizations of ratings."""
+    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
+        raise UsageError(
+            f"ssp-run mf needs {', '.join(missing)}",
+            code="E107",
+            fix="Run pip install 'ssp-coll[mf]', or 'ssp-coll[mf,mpich]' on a host without MPI.",
+        )
+    if ctx.invoked_subcommand is None:
+        click.echo(ctx.get_help())
+
+
+def _straggler(spec: str) -> Straggler | None:
+    return None if spec == "none" else Straggler.parse(spec)
+
+
+def _prepare(training: Training, setting: Setting) -> tuple[Dataset, Job]:
+    from ssp_mf._dataset import load
+    from ssp_mf._job import Job
+    from ssp_mf._run import default_clocks
+
+    data = load(training.data, training.test, training.columns, training.seed)
+    click.echo(data.describe(), err=True)
+    return data, Job(
+        ranks=setting.ranks,
+        sync=setting.mode,
+        algorithm=setting.algorithm,
+        staleness=setting.staleness,
+        straggler=str(setting.straggler) if setting.straggler else None,
+        factors=training.factors,
+        epochs=training.epochs,
+        clocks_per_epoch=training.clocks_per_epoch or default_clocks(data),
+        lr=training.lr,
+        reg=training.reg,
+        seed=training.seed,
+    )
+
+
+@mf.command()
+@launch_options
+@training_options
+@click.option("--sync", type=MODES, default="ssp", help="How item updates are exchanged.")
+@click.option("--staleness", type=STALENESS, metavar="S", default=0, help="In clocks.")
+@click.option("--algorithm", type=ALGORITHMS, default="auto", help="For --sync ssp.")
+@click.option("--straggler", metavar="SPEC", default="none", help=f"{STRAGGLERS}, per clock.")
+@click.option("--json", "json_path", type=FILE, help="Write the results here.")
+@click.option("--save", type=FILE, help="Write the model here.")
+@click.option("--checkpoint", type=FILE, help="Keep the state here, and resume from it.")
+@click.option("--checkpoint-every", type=POSITIVE, metavar="EPOCHS", default=5, help="How often.")
+def train(
+    launch_options: LaunchOptions,
+    training: Training,
+    sync: str,
+    staleness: int,
+    algorithm: str,
+    straggler: str,
+    json_path: Path | None,
+    save: Path | None,
+    checkpoint: Path | None,
+    checkpoint_every: int,
+) -> None:
+    """Train one model."""
+    from ssp_mf import _train
+
+    if sync == "mpi" and staleness:
+        raise click.UsageError("--sync mpi has no staleness. Use --sync mpi-pipelined or ssp.")
+    if sync != "ssp" and algorithm != "auto":
+        raise click.UsageError("--algorithm is for --sync ssp.")
+    setting = Setting(
+        ranks=launch_options.ranks,
+        mode=sync,
+        algorithm=algorithm,
+        staleness=staleness,
+        straggler=_straggler(straggler),
+    )
+    inputs = [Path(source) for source in (training.data, training.test) if source]
+    check_outputs([json_path, save, checkpoint if checkpoint != save else None], inputs)
+    status = _train.train(
+        *_prepare(training, setting),
+        launch_options,
+        scratch=training.scratch,
+        json_path=json_path,
+        save=save,
+        checkpoint=checkpoint,
+        checkpoint_every=checkpoint_every,
+    )
+    sys.exit(status)
+
+
+@mf.command()
+@launch_options
+@training_options
+@list_option("--sync", MODES, "mpi,ssp", "Any of ssp, table, mpi and mpi-pipelined.")
+@list_option("--staleness", STALENESS, "0,2,8", "For every mode but mpi.")
+@list_option("--algorithm", ALGORITHMS, "auto", "For ssp.")
+@list_option("--straggler", click.STRING, "none", f"Each is none, {STRAGGLERS}.")
+@list_option("--rank-counts", POSITIVE, "", "Numbers of ranks to run beside -n.")
+@click.option("--seeds", type=POSITIVE, metavar="N", default=1, help="Runs of each setting.")
+@click.option("--target", type=float, help="The RMSE to reach. [default: 1% above MPI's last]")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The report's folder. A sweep resumes from it. [default: under ssp-results/]",
+)
+def compare(
+    launch_options: LaunchOptions,
+    training: Training,
+    sync: list[str],
+    staleness: list[int],
+    algorithm: list[str],
+    straggler: list[str],
+    rank_counts: list[int],
+    seeds: int,
+    target: float | None,
+    out: Path | None,
+) -> None:
+    """Find the mode and staleness that reach a target error soonest."""
+    from ssp_mf import _compare
+
+    settings = [
+        Setting(ranks=ranks, mode=mode, algorithm=plan, staleness=bound, straggler=_straggler(spec))
+        for ranks in sorted({launch_options.ranks, *rank_counts})
+        for spec in straggler
+        for mode in sync
+        for plan in (algorithm if mode == "ssp" else ["auto"])
+        for bound in ([0] if mode == "mpi" else staleness)
+    ]
+    status = _compare.compare(
+        *_prepare(training, settings[0]),
+        launch_options,
+        settings=settings,
+        seeds=range(training.seed, training.seed + seeds),
+        target=target,
+        scratch=training.scratch,
+        out=out,
+    )
+    sys.exit(status)
+
+
+@mf.command()
+@_model_option
+@click.option("--data", metavar="FILE", required=True, help="Users, items and perhaps ratings.")
+@columns_option
+@_csv_option
+def predict(model: Path, data: str, columns: tuple[str, ...], out: Path | None) -> None:
+    """Predict the rating of each pair in a file."""
+    from ssp_mf import _serve
+    from ssp_mf._model import Model
+
+    check_outputs([out], [model, Path(data)])
+    _serve.predict(Model.load(model), data, columns, out)
+
+
+@mf.command()
+@_model_option
+@click.option("--user", metavar="ID", multiple=True, help="May be repeated. [default: all users]")
+@click.option("--top", type=POSITIVE, metavar="N", default=10, help="Items for each user.")
+@_csv_option
+def recommend(model: Path, user: tuple[str, ...], top: int, out: Path | None) -> None:
+    """List the best items that a user has not rated."""
+    from ssp_mf import _serve
+    from ssp_mf._model import Model
+
+    check_outputs([out], [model])
+    _serve.recommend(Model.load(model), user, top, out)
+
+
+@mf.command()
+@click.option("--out", type=FILE, required=True, help="The CSV to write.")
+@click.option("--ratings", type=POSITIVE, metavar="N", default=1_000_000, help="Distinct pairs.")
+@click.option("--users", type=POSITIVE, metavar="N", help="[default: by --ratings]")
+@click.option("--items", type=POSITIVE, metavar="N", help="[default: by --ratings]")
+@click.option("--factors", type=click.IntRange(1, 4096), default=4, help="The true rank.")
+@click.option("--seed", type=SEED, metavar="N", default=0, help="Fixes the file.")
+def generate(
+    out: Path, ratings: int, users: int | None, items: int | None, factors: int, seed: int
+) -> None:
+    """Write skewed low-rank ratings of any size."""
+    from ssp_mf._data.generate import Recipe, write_csv
+
+    recipe = Recipe.of(ratings, users, items, factors, seed)
+    check_outputs([out], [])
+    with replacing(out) as file:
+        write_csv(recipe, file)
+    click.echo(f"Wrote {ratings:,} ratings by {recipe.users:,} users to {out}.", err=True)
