@@ -58,9 +58,9 @@ class Hub:
             raise self._failure
 
     def exchange(self, own: Descriptors, add_peer: AddPeer) -> None:
-        self._end_admission()
         held = {self._rank: own}
         try:
+            self._end_admission()
             for rank, connection in self._admitted.items():
                 with _received(connection) as offered:
                     arena, doorbell = offered[rank]
@@ -126,10 +126,17 @@ class Member:
     def __init__(self, rank: int, members: Sequence[int], timeout: float) -> None:
         self._rank = rank
         self._missing = set(members) - {rank}
+        self._joined = False
         self._timeout = timeout
         self._connection = _unix_socket()
 
     def join(self, invitation: Sequence[str]) -> None:
+        # Only a hub that has failed refuses. It reports the cause when the exchange begins.
+        with suppress(ConnectionRefusedError):
+            self._join(invitation)
+            self._joined = True
+
+    def _join(self, invitation: Sequence[str]) -> None:
         _, token, reply = map(bytes.fromhex, invitation)
         deadline = time.monotonic() + self._timeout
         while time.monotonic() < deadline:
@@ -146,6 +153,8 @@ class Member:
         raise TransportError(f"the first rank on this host did not answer in {self._timeout:g} s")
 
     def exchange(self, own: Descriptors, add_peer: AddPeer) -> None:
+        if not self._joined:
+            raise ConnectionError("the first rank on this host refused to share memory")
         with self._connection as connection:
             _send(connection, {self._rank: own})
             while self._missing:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import resource
 import socket
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rdma import ResourceError, TransportError, _fabric
@@ -165,8 +165,12 @@ def _require_one_transport(transports: Sequence[str]) -> None:
 
 def _reserve_descriptors(shm_ranks: int) -> None:
     """For each rank on the host, the hub holds a connection and two copies of two descriptors."""
-    need = len(os.listdir("/proc/self/fd")) + 5 * shm_ranks + MAX_STRANGERS + 16  # noqa: PTH208
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        in_use = len(list(Path("/proc/self/fd").iterdir()))
+    except OSError:  # not even one is left for the listing
+        in_use = soft
+    need = in_use + 5 * shm_ranks + MAX_STRANGERS + 16
     if need > hard:
         raise ResourceError(
             f"need {need} file descriptors, but the hard limit (RLIMIT_NOFILE) is {hard}. "

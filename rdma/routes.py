@@ -37,7 +37,7 @@ def needs_verbs(transport: str, hosts: Sequence[int]) -> bool:
 
 
 def choose_routes(rank: int, endpoints: Sequence[Endpoint], transport: str) -> Routing:
-    """Raises TransportError, the same for every rank, if a named transport cannot join all pairs."""
+    """Raises TransportError, alike for every rank, if a named transport cannot join all pairs."""
     if transport != "auto" and transport not in TRANSPORTS:
         raise TransportError(
             f"there is no transport {transport!r}; use auto, {', '.join(TRANSPORTS)}"

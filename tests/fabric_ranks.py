@@ -25,6 +25,17 @@ def require(transport):
         pytest.skip("no RDMA device; scripts/test-verbs runs this over Soft-RoCE")
 
 
+def open_descriptors():
+    listed = list(Path("/proc/self/fd").iterdir())
+    return {int(link.name) for link in listed if link.exists()}
+
+
+def arena_status():
+    """`os.stat` of this rank's own arena, which it opens before its peers'."""
+    links = (Path(f"/proc/self/fd/{fd}") for fd in sorted(open_descriptors()))
+    return next(link for link in links if "rdma-arena" in str(link.readlink())).stat()
+
+
 class Rank:
     """One process's end of the job."""
 
@@ -41,7 +52,9 @@ class Rank:
             connection.sendall(struct.pack("<I", len(data)) + data)
         values = {self.rank: value}
         for peer, connection in self.sockets.items():
-            (length,) = struct.unpack("<I", connection.recv(4, socket.MSG_WAITALL))
+            if not (header := connection.recv(4, socket.MSG_WAITALL)):
+                raise ConnectionError(f"rank {peer} has gone")
+            (length,) = struct.unpack("<I", header)
             values[peer] = json.loads(connection.recv(length, socket.MSG_WAITALL))
         return [values[rank] for rank in range(self.size)]
 

@@ -62,7 +62,8 @@ void lower_to_cgroup(Headroom& room, const std::string& root, const CgroupFiles&
                              read_field(folder + "memory.stat", files.inactive_cache).value_or(0);
       const uint64_t left = *limit - std::min(*limit, usage - std::min(usage, cache));
       if (left < room.bytes) {
-        room = {left, "the cgroup's limit of " + format_bytes(*limit) + " (" + folder + files.limit + ")",
+        room = {left,
+                "the cgroup's limit of " + format_bytes(*limit) + " (" + folder + files.limit + ")",
                 "Ask for more memory (`--mem` in Slurm, `--memory` in Docker)"};
       }
     }

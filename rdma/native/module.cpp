@@ -71,7 +71,8 @@ int region_buffer(PyObject* self, Py_buffer* view, int flags) {
 
 int peer_buffer(PyObject* self, Py_buffer* view, int flags) {
   const PeerView& peer = *nb::inst_ptr<PeerView>(self);
-  return PyBuffer_FillInfo(view, self, const_cast<std::byte*>(peer.data.get()), peer.size, 1, flags);
+  return PyBuffer_FillInfo(view, self, const_cast<std::byte*>(peer.data.get()), peer.size, 1,
+                           flags);
 }
 
 void translate(const std::exception_ptr& thrown, void*) {
@@ -94,9 +95,8 @@ void bind_memory(nb::module_& module) {
   nb::class_<Region>(module, "Region", nb::type_slots(region_slots))
       .def("commit", &Region::commit, "size"_a)
       .def_prop_ro("size", &Region::size)
-      .def_prop_ro("key", [](const Region& self) {
-        return nb::bytes(&self.key(), sizeof(RegionKey));
-      });
+      .def_prop_ro("key",
+                   [](const Region& self) { return nb::bytes(&self.key(), sizeof(RegionKey)); });
   module.def(
       "memory_headroom",
       [](const std::string& root) {
@@ -171,7 +171,9 @@ void bind_router(nb::module_& module) {
       .def("route_over_verbs", &Router::route_over_verbs, "transport"_a, "peers"_a)
       .def(
           "adopt_socket",
-          [](Router& self, int peer, int fd) { self.adopt_socket(peer, {fd, "adopt a socket"}); },
+          [](Router& self, int peer, int fd) {
+            self.adopt_socket(peer, {fd, "adopt a socket"});
+          },
           "peer"_a, "fd"_a);
 }
 
