@@ -60,7 +60,7 @@ class Arena::Block final : public Region {
     const size_t more = round_up(bytes, page_size()) - committed_;
     {
       std::lock_guard lock(arena_->mutex_);
-      arena_->back(key_.arena_offset + committed_, more);
+      arena_->back(data_ + committed_, key_.arena_offset + committed_, more);
     }
     prefault_for_writing(data_ + committed_, more);
     committed_ += more;
@@ -151,16 +151,19 @@ void Arena::give_back(uint64_t offset, uint64_t bytes) {
   free_.emplace(offset, bytes);
 }
 
-void Arena::back(uint64_t offset, uint64_t bytes) {
+void Arena::back(std::byte* data, uint64_t offset, uint64_t bytes) {
   if (!file_) throw TransportError("cannot commit memory: the fabric is closed");
+  bool huge = true;
   for (uint64_t done = 0; done < bytes;) {
-    const uint64_t step = std::min(bytes - done, kCommitStepBytes);
+    const uint64_t step =
+        std::min(bytes - done, kCommitStepBytes - (offset + done) % kCommitStepBytes);
     if (unchecked_bytes_ + step >= kCheckEveryBytes) {
       require_memory(bytes - done);
       unchecked_bytes_ = 0;
     } else {
       unchecked_bytes_ += step;
     }
+    huge = huge && back_with_huge_pages(data + done, step);
     if (fallocate(fd(), 0, static_cast<off_t>(offset + done), static_cast<off_t>(step)) == 0) {
       done += step;
     } else if (errno != EINTR) {

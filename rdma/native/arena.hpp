@@ -30,7 +30,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
   // These need the mutex.
   uint64_t carve(uint64_t bytes);
   void give_back(uint64_t offset, uint64_t bytes);
-  void back(uint64_t offset, uint64_t bytes);
+  void back(std::byte* data, uint64_t offset, uint64_t bytes);
   void punch(uint64_t offset, uint64_t bytes);
 
   const Birthplace birthplace_;

@@ -20,6 +20,10 @@ void check_write(const Region& source, size_t source_offset, const RegionKey& ta
 // Unmapped with its last reference. Throws ResourceError.
 std::shared_ptr<std::byte> map_shared(int fd, uint64_t offset, size_t bytes, bool writable);
 
+// Backs the whole huge pages within a range, which spares large reductions most of their TLB
+// misses. False if the kernel would not; the caller backs the rest either way.
+bool back_with_huge_pages(std::byte* data, size_t bytes);
+
 // Takes the page faults of backed memory now, so that the data path does not.
 void prefault_for_writing(std::byte* data, size_t bytes);
 // The same for the start of a peer's region, as far as the peer has backed it.

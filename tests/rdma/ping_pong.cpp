@@ -49,18 +49,13 @@ void share_memory(Router& zero, Router& one) {
   offer(of_one, 1, zero);
 }
 
-// Returns the median over the batches of the time one way, in nanoseconds.
-double rally(Fabric& fabric, int trips) {
-  Tally tally;
-  Link& link = fabric.link(1 - fabric.rank());
+// The median over the batches of the time one way, in nanoseconds.
+template <typename Turn>
+double time_turns(int trips, Turn turn) {
   std::vector<double> times;
   for (int batch = 0, sent = 0; batch < kBatches; ++batch) {
     const auto start = std::chrono::steady_clock::now();
-    for (int trip = 0; trip < trips; ++trip, ++sent) {
-      while (tally.notices < sent + fabric.rank()) fabric.poll(tally);
-      link.notify({kNotice, sizeof kNotice}, false);
-      fabric.flush();
-    }
+    for (int trip = 0; trip < trips; ++trip) turn(sent++);
     const std::chrono::duration<double, std::nano> took = std::chrono::steady_clock::now() - start;
     times.push_back(took.count() / trips / 2);
   }
@@ -68,17 +63,47 @@ double rally(Fabric& fabric, int trips) {
   return times[kBatches / 2];
 }
 
+template <typename Side>
+void report(const char* name, Side side) {
+  std::thread peer(side, 1);
+  std::printf("%-9s %7.0f ns\n", name, side(0));
+  peer.join();
+}
+
+// What the processor itself takes to move a cache line between the two cores.
+void report_bare_flag() {
+  struct alignas(kApart) Flag {
+    std::atomic<int> count{0};
+  } flags[2];
+  report("bare flag", [&](int rank) {
+    return time_turns(2000, [&](int sent) {
+      while (flags[rank].count.load(std::memory_order_acquire) < sent + rank) continue;
+      flags[1 - rank].count.store(sent + 1, std::memory_order_release);
+    });
+  });
+}
+
+void report_fabric(bool shm) {
+  Router zero(0, 2, 60), one(1, 2, 60);
+  if (shm) share_memory(zero, one);
+  join_over_loopback(zero, one);
+  report(shm ? "shm" : "tcp", [&](int rank) {
+    Fabric& fabric = rank == 0 ? zero : one;
+    Link& link = fabric.link(1 - rank);
+    Tally tally;
+    return time_turns(shm ? 2000 : 200, [&](int sent) {
+      while (tally.notices < sent + rank) fabric.poll(tally);
+      link.notify({kNotice, sizeof kNotice}, false);
+      fabric.flush();
+    });
+  });
+}
+
 }  // namespace
 
 int main() {
   std::printf("# a %zu-byte notice, one way, median of %d batches\n", sizeof kNotice, kBatches);
-  for (const bool shm : {true, false}) {
-    Router zero(0, 2, 60), one(1, 2, 60);
-    if (shm) share_memory(zero, one);
-    join_over_loopback(zero, one);
-    const int trips = shm ? 2000 : 200;
-    std::thread peer([&] { rally(one, trips); });
-    std::printf("%s %8.0f ns\n", shm ? "shm" : "tcp", rally(zero, trips));
-    peer.join();
-  }
+  report_bare_flag();
+  report_fabric(true);
+  report_fabric(false);
 }
