@@ -149,7 +149,7 @@ class _Setup:
                 gpu_pci=gpu_pci,
             )
         except VerbsUnavailable as error:
-            return {"verbs_problem": str(error), "has_device": error.has_device}
+            return {"verbs_problem": error.reason, "has_device": error.has_device}
         self._on_failure.callback(self.verbs.transport.close)
         return {"link_layer": self.verbs.link_layer, "has_device": True}
 

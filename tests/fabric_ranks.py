@@ -20,11 +20,6 @@ TRANSPORTS = ["shm", "tcp", pytest.param("verbs", marks=pytest.mark.verbs)]
 PATIENCE = 60
 
 
-def require(transport):
-    if transport == "verbs" and not any(Path("/sys/class/infiniband").glob("*")):
-        pytest.skip("no RDMA device; scripts/test-verbs runs this over Soft-RoCE")
-
-
 def open_descriptors():
     listed = list(Path("/proc/self/fd").iterdir())
     return {int(link.name) for link in listed if link.exists()}
@@ -58,7 +53,7 @@ class Rank:
             values[peer] = json.loads(connection.recv(length, socket.MSG_WAITALL))
         return [values[rank] for rank in range(self.size)]
 
-    def connect(self, transport, hosts=None, timeout=PATIENCE):
+    def connect(self, transport, hosts=None, timeout=PATIENCE, verbs=None):
         hosts = hosts or [0] * self.size
         self.connection = connect(
             self.rank,
@@ -67,7 +62,7 @@ class Rank:
             [f"host{host}" for host in hosts],
             transport=transport,
             timeout=timeout,
-            verbs=VerbsOptions(),
+            verbs=verbs or VerbsOptions(),
             allgather=self.allgather,
         )
         self.fabric = self.connection.fabric
@@ -144,7 +139,6 @@ def run(size, body, *, killed=()):
 
 def run_connected(transport, size, body, *, killed=()):
     """The same, on a fabric that stays open until every rank that is meant to live is done."""
-    require(transport)
 
     def connected(me):
         me.connect(transport)

@@ -11,11 +11,7 @@
 
 #include "rdma/native/limits.hpp"
 #include "rdma/native/router.hpp"
-
-#if __has_include("rdma/native/verbs/bindings.hpp")
 #include "rdma/native/verbs/bindings.hpp"
-#define RDMA_BIND_VERBS
-#endif
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -191,7 +187,5 @@ NB_MODULE(_fabric, module) {
   rdma::bind_fabric(module);
   nb::class_<rdma::Transport>(module, "Transport").def("close", &rdma::Transport::close);
   rdma::bind_router(module);
-#ifdef RDMA_BIND_VERBS
   rdma::bind_verbs(module);
-#endif
 }

@@ -206,9 +206,10 @@ void Router::look_for_cut_links(Receiver& receiver) {
 void Router::disconnect(int peer, const std::string& reason, Receiver& receiver) {
   Peer& route = peers_[peer];
   route.stream->close();
-  // Its last notices come before the news of its end.
-  if (route.transport) route.transport->poll(receiver);
-  if (shm_ && route.transport == shm_.get()) shm_->abandon(peer);
+  if (route.transport) {
+    route.transport->poll(receiver);  // its last notices come before the news of its end
+    route.transport->abandon(peer);
+  }
   receiver.on_disconnect(peer, reason);
 }
 

@@ -15,11 +15,10 @@ class ShmTransport final : public Transport {
 
   int doorbell() const { return doorbell_.get(); }
   void add_peer(int peer, Descriptor arena, Descriptor doorbell);
-  // The peer has gone: nothing is queued for it any more.
-  void abandon(int peer);
 
   std::shared_ptr<void> enroll(std::byte*, RegionKey&) override { return nullptr; }
   Link& link(int peer) override;
+  void abandon(int peer) override;
   void flush() override;
   bool poll(Receiver&) override;
   bool poll_events(Receiver&) override;

@@ -23,6 +23,8 @@ class Transport {
   virtual std::shared_ptr<void> enroll(std::byte* data, RegionKey& key) = 0;
 
   virtual Link& link(int peer) = 0;
+  // The peer has gone: what is queued for it, now or later, is dropped.
+  virtual void abandon(int /*peer*/) {}
   virtual void flush() = 0;
   virtual bool poll(Receiver&) = 0;
   virtual bool poll_events(Receiver&) = 0;

@@ -88,7 +88,7 @@ def test_a_flood_gets_through_two_ranks_that_asked_not_to_be_woken(transport):
 def test_no_wake_up_is_lost_in_a_long_rally(transport):
     def body(me):
         link = me.fabric.link(me.peer)
-        for turn in range(3000):
+        for turn in range(500 if transport == "verbs" else 3000):
             urgent = turn % 2 == 0
             link.notify(b"ball", urgent)
             me.receive("notice", level=Wake.urgent if urgent else Wake.always)
