@@ -15,7 +15,7 @@ import click
 from ssp_coll import _settings
 from ssp_coll._errors import SspError, UsageError
 from ssp_coll._launchers import LAUNCHERS, LaunchOptions, choose_launcher
-from ssp_coll._launchers._output import say
+from ssp_coll._launchers._output import Output, say
 
 __all__ = ["LaunchOptions", "launch", "launch_options"]
 
@@ -28,19 +28,23 @@ def launch(
     *,
     needs_mpi: bool = False,
     env: Mapping[str, str] | None = None,
+    tag_stdout: bool = True,
 ) -> int:
     """Runs this interpreter with `argv` as every rank of a job, and returns the job's status.
 
     That is 0, the status of the rank that failed first, or 128 plus a signal's number (130 after
     Ctrl-C). `env` is added to the ranks' environment. `needs_mpi` makes them MPI's COMM_WORLD.
+    Without `tag_stdout`, only lines on standard error begin with their rank.
     """
     inherited = {name: value for name, value in os.environ.items() if name not in _OUTER_JOB}
     added = {**_variables(options), **(env or {})}
     if options.ranks > 1 and "OMP_NUM_THREADS" not in inherited:
         added.setdefault("OMP_NUM_THREADS", "1")
     settings = _settings.load(inherited | added)
-    if settings.topology and not settings.topology.is_file():
-        raise UsageError(f"There is no topology file {settings.topology}", code="E107")
+    if settings.topology:
+        from ssp_coll import _topology
+
+        _topology.load(settings.topology)  # A bad file is refused once, not by every rank.
     launcher = choose_launcher(options, inherited, needs_mpi=needs_mpi)(
         options, argv, inherited, added
     )
@@ -49,7 +53,7 @@ def launch(
         return 0
     if settings.trace:
         _clear_traces(settings.trace)
-    status = launcher.run()
+    status = launcher.run(Output(tag_stdout=tag_stdout))
     if settings.trace:
         _merge_traces(settings.trace)
     return status

@@ -56,8 +56,7 @@ class _SspRun(click.Group):
         self, info_name: str | None, args: list[str], parent: Any = None, **extra: Any
     ) -> click.Context:
         first = args[0] if args else _HELP[0]
-        launches = first.startswith("-") and first not in (*_HELP, "--version")
-        if launches:
+        if first.startswith("-") and first not in (*_HELP, "--version"):
             return run.make_context(info_name, args, parent, **extra)
         return super().make_context(info_name, args, parent, **extra)
 
@@ -95,7 +94,8 @@ class _SspRun(click.Group):
         formatter.write_usage(ctx.command_path, "COMMAND [ARGS]...", prefix="   or: ")
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        records = [option.get_help_record(ctx) for option in run.params + self.get_params(ctx)]
+        options = [param for param in run.params if isinstance(param, click.Option)]
+        records = [option.get_help_record(ctx) for option in (*options, *self.get_params(ctx))]
         with formatter.section("Options"):
             formatter.write_dl([record for record in records if record])
         self.format_commands(ctx, formatter)

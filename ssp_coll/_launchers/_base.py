@@ -9,9 +9,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ssp_coll._errors import UsageError
-from ssp_coll._launchers._output import say
+from ssp_coll._launchers._output import LabelledStream, Output, say
 from ssp_coll._launchers._supervisor import Supervisor
 
 LAUNCHERS = ("auto", "local", "srun", "mpiexec")
@@ -105,36 +106,51 @@ class Launcher(ABC):
         """The shell command that `run` amounts to."""
 
     @abstractmethod
-    def run(self) -> int: ...
+    def run(self, output: Output) -> int: ...
+
+
+class Prefix(NamedTuple):
+    command: list[str]
+    """A program that starts ranks, with its options."""
+    label: bytes
+    """A pattern for its mark on a rank's output, with the rank as its group."""
 
 
 class Wrapper(Launcher):
-    """Hands the job to another program, which also tags the output."""
+    """Hands the job to another program."""
 
     @abstractmethod
-    def prefix(self) -> list[str]:
-        """That program and its options."""
+    def prefix(self) -> Prefix: ...
 
     def describe(self) -> str:
-        return shell_line(self.added, self._command())
+        return shell_line(self.added, self._command(self.prefix()))
 
-    def run(self) -> int:
-        command = self._command()
-        with Supervisor(patience=_WRAPPED_PATIENCE_SECONDS) as supervisor:
-            child = supervisor.start(command, self.environ, takes_input=True)
+    def run(self, output: Output) -> int:
+        prefix = self.prefix()
+        command, label = self._command(prefix), re.compile(prefix.label)
+        streams = LabelledStream(label, output.stdout), LabelledStream(label, output.stderr)
+        with Supervisor(output, _WRAPPED_PATIENCE_SECONDS) as supervisor:
+            child = supervisor.start(command, self.environ, *streams)
             supervisor.wait()
         if supervisor.stopped_by:
             return supervisor.report_stop()
         if child.status:
-            say(f"{Path(command[0]).name} {child.ending()}; the first error above is the cause")
+            say(f"{Path(command[0]).name} {child.ending()}{_first_error(output)}")
         return child.shell_status()
 
-    def _command(self) -> list[str]:
-        prefix = self.prefix()
+    def _command(self, prefix: Prefix) -> list[str]:
         if ":" in self.program:
             raise UsageError(
-                f"{Path(prefix[0]).name} would take the argument ':' for the start of a program",
+                f"{Path(prefix.command[0]).name} would take the argument ':' for a new program",
                 code="E107",
                 fix="Join it to its option, as in --separator=:.",
             )
-        return prefix + self.program
+        return prefix.command + self.program
+
+
+def _first_error(output: Output) -> str:
+    raised = [(rank, words) for rank, words in output.last_words.items() if words.exception]
+    if not raised:
+        return ""
+    rank, words = min(raised, key=lambda item: (item[1].lost_a_peer(), item[1].raised_at))
+    return f"; the first error came from rank {rank}: {words.exception}"

@@ -8,11 +8,10 @@ from ssp_coll._errors import UsageError
 from ssp_coll._job import _bulletin
 from ssp_coll._job._network import allow_descriptors
 from ssp_coll._launchers._base import Launcher, shell_line
-from ssp_coll._launchers._output import say
+from ssp_coll._launchers._output import Output, say
 from ssp_coll._launchers._supervisor import Child, Supervisor
 
 _PATIENCE_SECONDS = 3.0
-_LOST_PEER = "[E201]"
 
 
 class Local(Launcher):
@@ -21,13 +20,13 @@ class Local(Launcher):
         ranks = range(self.options.ranks)
         return "\n".join(shell_line(self.added | self._place(rank), self.program) for rank in ranks)
 
-    def run(self) -> int:
+    def run(self, output: Output) -> int:
         self._refuse_hosts()
         size = self.options.ranks
         allow_descriptors(size)
         with (
             closing(_bulletin.Bulletin.create()) as bulletin,
-            Supervisor(patience=_PATIENCE_SECONDS) as supervisor,
+            Supervisor(output, _PATIENCE_SECONDS) as supervisor,
         ):
             job = {_bulletin.VARIABLE: bulletin.handle(), "SSP_RUN_SIZE": str(size)}
             for rank in range(size):
@@ -35,8 +34,9 @@ class Local(Launcher):
                     supervisor.start(
                         self.program,
                         self.environ | job | self._place(rank) | {"SSP_RUN_RANK": str(rank)},
+                        output.stdout(rank),
+                        output.stderr(rank),
                         rank=rank,
-                        takes_input=rank == 0,
                         descriptors=[bulletin.descriptor],
                     )
             supervisor.wait(lambda child: bulletin.post(rank=child.rank, ended=child.ending()))
@@ -44,7 +44,7 @@ class Local(Launcher):
             return supervisor.report_stop()
         if not (failed := [child for child in supervisor.ended if child.status]):
             return 0
-        return _report_failure(failed)
+        return _report_failure(failed, output)
 
     def _place(self, rank: int) -> dict[str, str]:
         size = str(self.options.ranks)
@@ -64,18 +64,19 @@ class Local(Launcher):
             )
 
 
-def _report_failure(failed: list[Child]) -> int:
+def _report_failure(failed: list[Child], output: Output) -> int:
     """A rank that fails says so to its peers before it exits, so they can be the first to go."""
+    words = {child: output.last_words[child.rank or 0] for child in failed}
 
     def is_effect(child: Child) -> bool:
-        exception = child.last_words.exception
-        return _LOST_PEER in exception or (child.terminated and not exception)
+        return words[child].lost_a_peer() or (child.terminated and not words[child].exception)
 
     cause = min(failed, key=is_effect)
     if cause.terminated:
-        ending, words = "failed and did not exit", cause.last_words.exception
+        what = f"failed and did not exit: {words[cause].exception}"
+    elif (cause.status or 0) > 0 and words[cause].best():
+        what = f"{cause.ending()}: {words[cause].best()}"
     else:
-        ending = cause.ending()
-        words = cause.last_words.best() if cause.status and cause.status > 0 else ""
-    say(f"the job failed because rank {cause.rank} {ending}{': ' if words else ''}{words}")
+        what = cause.ending()
+    say(f"the job failed because rank {cause.rank} {what}")
     return 1 if cause.terminated else cause.shell_status()

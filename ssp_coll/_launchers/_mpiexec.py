@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ssp_coll._errors import UsageError
-from ssp_coll._launchers._base import Wrapper, place_ranks
+from ssp_coll._launchers._base import Prefix, Wrapper, place_ranks
 
 _INSTALL = "Load your cluster's MPI and `pip install mpi4py`, or `pip install 'ssp-coll[mpich]'`."
 _FORWARDED = ("SSP_", "PYTHON", "OMP_", "PATH", "LD_LIBRARY_PATH")
@@ -25,7 +25,7 @@ def find_mpiexec(environ: Mapping[str, str]) -> str | None:
 
 
 class Mpiexec(Wrapper):
-    def prefix(self) -> list[str]:
+    def prefix(self) -> Prefix:
         options = self.options
         mpiexec = find_mpiexec(self.environ)
         if not mpiexec and not options.dry_run:
@@ -45,10 +45,10 @@ class Mpiexec(Wrapper):
         if options.hostfile:
             command += ["--hostfile" if open_mpi else "-f", str(options.hostfile)]
         if open_mpi:
-            command += self._open_mpi_options()
-        elif "HYDRA" in version:
-            command += ["-prepend-pattern", "[%r] "]
-        return command
+            return Prefix(command + self._open_mpi_options(), rb"\[[^\]\n]*,(\d+)\]<std...>: ?")
+        if "HYDRA" in version:
+            command += ["-prepend-pattern", "<ssp-rank-%r>"]
+        return Prefix(command, rb"<ssp-rank-(\d+)>")
 
     def _open_mpi_options(self) -> list[str]:
         # Bound to one core, a rank would share it with its own progress thread.

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import sys
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from typing import TextIO
 
 _PIECE = re.compile(rb"([^\r\n]*)(\r\n|\r|\n|\Z)")
@@ -21,20 +24,12 @@ def say(message: str) -> None:
         print(f"ssp-run: {message}", file=sys.stderr, flush=True)
 
 
-class Screen:
+class _Screen:
     """Where output lands. Standard output and error are one screen if they are one file."""
 
     def __init__(self) -> None:
         self.unfinished: TaggedStream | None = None
         self.broken = False
-
-    @staticmethod
-    def pair() -> tuple[Screen, Screen]:
-        first = Screen()
-        with contextlib.suppress(OSError, ValueError):
-            if os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno()):
-                return first, first
-        return first, Screen()
 
 
 class LastWords:
@@ -43,6 +38,7 @@ class LastWords:
     def __init__(self) -> None:
         self.exception = ""
         """The line that ends the latest traceback."""
+        self.raised_at = math.inf
         self._line = ""
         self._in_traceback = False
 
@@ -54,7 +50,11 @@ class LastWords:
         elif text and not text[0].isspace():
             if self._in_traceback:
                 self.exception, self._in_traceback = text, False
+                self.raised_at = time.monotonic()
             self._line = text
+
+    def lost_a_peer(self) -> bool:
+        return "[E201]" in self.exception
 
     def best(self) -> str:
         return self.exception or self._line
@@ -64,9 +64,9 @@ class TaggedStream:
     """One rank's standard output or error."""
 
     def __init__(
-        self, rank: int, target: TextIO, screen: Screen, last_words: LastWords | None = None
+        self, tag: str, target: TextIO, screen: _Screen, last_words: LastWords | None
     ) -> None:
-        self._tag = f"[{rank}] ".encode()
+        self._tag = tag.encode()
         self._target = target
         self._screen = screen
         self._last_words = last_words
@@ -126,3 +126,63 @@ class TaggedStream:
         else:  # A notebook, or a redirection to a string.
             self._target.write(data.decode(errors="replace"))
         self._target.flush()
+
+
+class LabelledStream:
+    """The output of mpiexec or srun, which marks each piece with a rank in its own way."""
+
+    def __init__(
+        self, label: re.Pattern[bytes], open_stream: Callable[[int | None], TaggedStream]
+    ) -> None:
+        self._label = label
+        self._open_stream = open_stream
+        self._streams: dict[int | None, TaggedStream] = {}
+        self._speaker: int | None = None
+
+    def feed(self, data: bytes) -> None:
+        for index, part in enumerate(self._label.split(data)):
+            if index % 2:
+                self._speaker = int(part)
+                continue
+            line, newline, rest = part.partition(b"\n")
+            self._pass_on(line + newline)
+            if newline:
+                self._speaker = None  # A line without a label is the launcher's own.
+                self._pass_on(rest)
+
+    def show_overdue(self) -> None:
+        for stream in self._streams.values():
+            stream.show_overdue()
+
+    def finish(self) -> None:
+        for stream in self._streams.values():
+            stream.finish()
+
+    def _pass_on(self, data: bytes) -> None:
+        if self._speaker not in self._streams:
+            self._streams[self._speaker] = self._open_stream(self._speaker)
+        self._streams[self._speaker].feed(data)
+
+
+class Output:
+    """All that one job prints."""
+
+    def __init__(self, *, tag_stdout: bool) -> None:
+        self.last_words: dict[int, LastWords] = defaultdict(LastWords)
+        self._tag_stdout = tag_stdout
+        self._out, self._err = _Screen(), _Screen()
+        with contextlib.suppress(OSError, ValueError):
+            if os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno()):
+                self._err = self._out
+
+    def broken(self) -> bool:
+        return self._out.broken or self._err.broken
+
+    def stdout(self, rank: int | None) -> TaggedStream:
+        tag = f"[{rank}] " if rank is not None and self._tag_stdout else ""
+        return TaggedStream(tag, sys.stdout, self._out, None)
+
+    def stderr(self, rank: int | None) -> TaggedStream:
+        if rank is None:
+            return TaggedStream("", sys.stderr, self._err, None)
+        return TaggedStream(f"[{rank}] ", sys.stderr, self._err, self.last_words[rank])

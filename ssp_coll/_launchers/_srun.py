@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from ssp_coll._errors import UsageError
 from ssp_coll._job._origin import in_slurm_step
-from ssp_coll._launchers._base import Wrapper, place_ranks
+from ssp_coll._launchers._base import Prefix, Wrapper, place_ranks
 
 
 def owns_allocation(environ: Mapping[str, str]) -> bool:
@@ -17,7 +17,7 @@ def owns_allocation(environ: Mapping[str, str]) -> bool:
 
 
 class Srun(Wrapper):
-    def prefix(self) -> list[str]:
+    def prefix(self) -> Prefix:
         options = self.options
         srun = shutil.which("srun", path=self.environ.get("PATH"))
         if not srun and not options.dry_run:
@@ -42,4 +42,4 @@ class Srun(Wrapper):
             command.append("--overcommit")
         if in_slurm_step(self.environ):  # The shell's own step holds the CPUs.
             command.append("--overlap")
-        return command
+        return Prefix(command, rb"(?m)^ *(\d+): ")

@@ -10,16 +10,15 @@ import re
 import selectors
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ssp_coll._errors import ResourceError, UsageError
-from ssp_coll._launchers._output import LastWords, Screen, TaggedStream, say
+from ssp_coll._launchers._output import LabelledStream, Output, TaggedStream, say
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _TICK_SECONDS = 0.1
@@ -43,7 +42,7 @@ def _signal_name(number: int) -> str:
 class Child:
     process: subprocess.Popen[bytes]
     rank: int | None
-    last_words: LastWords = field(default_factory=LastWords)
+    """None for mpiexec or srun."""
     status: int | None = None
     """As in subprocess: negative for a signal."""
     terminated: bool = False
@@ -82,7 +81,7 @@ class Child:
 class Supervisor:
     """After a failure the children get `patience` seconds before SIGTERM, and again SIGKILL."""
 
-    def __init__(self, patience: float) -> None:
+    def __init__(self, output: Output, patience: float) -> None:
         self.ended: list[Child] = []
         self.stopped_by: int | None = None
         """The signal that ended the job from outside."""
@@ -90,7 +89,7 @@ class Supervisor:
         self._running: list[Child] = []
         self._signals: list[int] = []
         self._terminate_at = self._kill_at = math.inf
-        self._screens = Screen.pair()
+        self._output = output
         self._pipes = selectors.DefaultSelector()
         self._old_handlers: dict[int, Any] = {}
 
@@ -121,8 +120,8 @@ class Supervisor:
         for key in list(self._pipes.get_map().values()):
             self._close_pipe(key)
         self._pipes.close()
-        self._guardian.kill()
-        self._guardian.communicate()
+        with self._guardian:
+            self._guardian.kill()
         for child in children:
             with contextlib.suppress(subprocess.TimeoutExpired):  # Stuck in the kernel.
                 child.process.wait(0 if child.status is None else None)
@@ -133,20 +132,19 @@ class Supervisor:
         self,
         command: Sequence[str],
         environ: Mapping[str, str],
+        stdout: TaggedStream | LabelledStream,
+        stderr: TaggedStream | LabelledStream,
         *,
-        takes_input: bool,
         rank: int | None = None,
         descriptors: Sequence[int] = (),
     ) -> Child:
-        """The output of a child with a rank is tagged; any other writes straight to ours."""
-        output = None if rank is None else subprocess.PIPE
         try:
             process = subprocess.Popen(
                 command,
                 env=environ,
-                stdin=None if takes_input else subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
+                stdin=subprocess.DEVNULL if rank else None,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
                 pass_fds=descriptors,
                 start_new_session=True,
             )
@@ -158,13 +156,10 @@ class Supervisor:
             raise UsageError(message, code="E107") from None
         child = Child(process, rank)
         self._running.append(child)
-        assert self._guardian.stdin
+        assert self._guardian.stdin and process.stdout and process.stderr
         self._guardian.stdin.write(b"%d\n" % process.pid)
-        if rank is not None and process.stdout and process.stderr:
-            out = TaggedStream(rank, sys.stdout, self._screens[0])
-            err = TaggedStream(rank, sys.stderr, self._screens[1], child.last_words)
-            self._pipes.register(process.stdout, selectors.EVENT_READ, out)
-            self._pipes.register(process.stderr, selectors.EVENT_READ, err)
+        self._pipes.register(process.stdout, selectors.EVENT_READ, stdout)
+        self._pipes.register(process.stderr, selectors.EVENT_READ, stderr)
         return child
 
     def wait(self, on_exit: Callable[[Child], None] = lambda child: None) -> None:
@@ -180,7 +175,7 @@ class Supervisor:
                 if child.status:
                     child.signal_group(signal.SIGTERM)  # Its forks keep its sockets open.
                     self._end_in(self._patience)
-            if not self.stopped_by and any(screen.broken for screen in self._screens):
+            if not self.stopped_by and self._output.broken():
                 self._on_signal(signal.SIGPIPE, None)
             self._act_on_signals()
             self._escalate()
