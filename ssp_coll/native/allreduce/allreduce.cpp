@@ -1,0 +1,213 @@
+#include "ssp_coll/native/allreduce/allreduce.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "ssp_coll/native/allreduce/lockstep.hpp"
+#include "ssp_coll/native/allreduce/stale.hpp"
+#include "ssp_coll/native/engine/engine.hpp"
+
+namespace ssp {
+namespace {
+
+// A piece and its operands stay in the second-level cache. It also bounds a collective's turn.
+constexpr size_t kPieceBytes = 128 << 10;
+
+std::set<int> remote_neighbours(rdma::Fabric& fabric, const Program& program) {
+  std::set<int> remote;
+  for (const Segment& segment : program) {
+    for (int peer : segment.senders()) {
+      if (!fabric.link(peer).shares_memory()) remote.insert(peer);
+    }
+  }
+  return remote;
+}
+
+}  // namespace
+
+std::shared_ptr<Allreduce> Allreduce::create(Engine& engine, Identity identity,
+                                             const Program& program, const Spec& spec) {
+  if (spec.staleness == 0) {
+    return std::make_shared<LockstepAllreduce>(engine, std::move(identity), program, spec);
+  }
+  return std::make_shared<StaleAllreduce>(engine, std::move(identity), program, spec);
+}
+
+Allreduce::Allreduce(Engine& engine, Identity identity, const Program& program, const Spec& spec)
+    : Channel(engine, std::move(identity)),
+      spec_(spec),
+      layout_(program, spec, remote_neighbours(engine.fabric(), program)),
+      user_size_(size_of(spec.dtype)),
+      wire_size_(size_of(spec.wire_dtype())),
+      piece_(kPieceBytes / wire_size_),
+      arithmetic_(spec, layout_.count),
+      awake_(program.size()),
+      is_awake_(program.size()) {
+  allocate(layout_.bytes, layout_.committed, layout_.neighbours, layout_.inboxes);
+  stats_.memory_bytes = layout_.committed;
+}
+
+void Allreduce::begin_call(const void* x, void* out) {
+  Call call;
+  call.doing = kCalling;
+  call.x = static_cast<const std::byte*>(x);
+  call.out = static_cast<std::byte*>(out);
+  if (is_lent(x)) {
+    std::swap(call.passed_slot, lent_);
+  } else if (x) {
+    ++stats_.copies;
+  }
+  ++clock_;
+  ++stats_.calls;
+  segments_to_take_ = layout_.parts.size();
+  begin(call);
+}
+
+void Allreduce::begin_flush(void* out, bool one_name) {
+  Call call;
+  call.flush = true;
+  call.doing = ended() ? 0 : one_name ? kFlushing | kFlushingOneName : kFlushing;
+  call.out = static_cast<std::byte*>(out);
+  begin(call);
+}
+
+void Allreduce::begin(const Call& call) {
+  call_ = call;
+  call_.active = true;
+  if (engine_.trace()) call_.began = now();
+  restart_segments();
+}
+
+void Allreduce::restart_segments() {
+  call_.doings = 0;
+  segments_to_finish_ = layout_.parts.size();
+  start_segments();
+  for (size_t segment = 0; segment < layout_.parts.size(); ++segment) wake_segment(segment);
+  engine_.schedule(*this);
+}
+
+void Allreduce::note_result(uint8_t doings, uint64_t clock, int cause) {
+  call_.doings |= doings;
+  call_.least_clock = std::min(call_.least_clock, clock);
+  if (cause != rank_) call_.cause = cause;
+}
+
+void Allreduce::segment_finished() {
+  if (--segments_to_finish_ == 0) on_segments_finished();
+}
+
+void Allreduce::finish_call() {
+  call_.active = false;
+  // No data moves before the handshake, so whoever came last to that held up the first call.
+  if (stats_.calls == 1 && round_ == 0 && last_to_open_ >= 0) call_.cause = last_to_open_;
+  if (!call_.flush) {
+    stats_.last_staleness = clock_ - std::min(call_.least_clock, clock_);
+    ++stats_.staleness_histogram[stats_.last_staleness];
+  }
+  if (engine_.trace() && call_.doing != 0) {
+    engine_.trace()->add({call_.flush ? "flush" : "call", id(), call_.cause, call_.began, now(),
+                          clock_, call_.flush ? 0 : stats_.last_staleness});
+  }
+  if (call_.flush) {
+    ++round_;
+    clock_ = 0;
+  }
+  // An ended rank is in every flush, until one shows that all the others have ended too.
+  if (ended() && call_.doings != 0) begin_flush(nullptr, false);
+}
+
+void Allreduce::on_end() {
+  call_.out = nullptr;
+  if (!call_.active) begin_flush(nullptr, false);
+}
+
+void Allreduce::count_blocked(Nanos time) {
+  stats_.blocked += time;
+  call_.blocked += time;
+  if (!call_.active && call_.cause >= 0 && call_.blocked.count() > 0) {
+    stats_.blocked_on[call_.cause] += std::exchange(call_.blocked, Nanos{0});
+  }
+}
+
+std::byte* Allreduce::lend() {
+  if (arithmetic_.widens() || !taken()) return nullptr;
+  if (!has_lent_) region()->commit(layout_.bytes);
+  has_lent_ = true;
+  stats_.memory_bytes = layout_.bytes;
+  if (lent_ < 0) lent_ = reserve_whole_slot();
+  return lent_ < 0 ? nullptr : at(layout_.whole_slot(lent_));
+}
+
+bool Allreduce::owns(const void* address) const {
+  return has_lent_ && address >= at(0) && address < at(layout_.bytes);
+}
+
+uint32_t Allreduce::divisor(uint32_t contributors) const {
+  if (!spec_.mean) return 1;
+  return spec_.once ? size_ : contributors;
+}
+
+uint64_t Allreduce::needed_clock() const {
+  if (call_.flush) return kForever;
+  return clock_ > spec_.staleness ? clock_ - spec_.staleness : 1;
+}
+
+Position Allreduce::position() const {
+  return {round_, call_.active && call_.flush ? kForever : clock_};
+}
+
+std::optional<Position> Allreduce::need() const {
+  if (!call_.active) return std::nullopt;
+  return Position{round_, needed_clock()};
+}
+
+void Allreduce::send_value(int reader, ValueNotice notice, size_t source, size_t begin,
+                           uint64_t turn, bool urgent) {
+  Payload whole{source, 0, 0};
+  if (!shares_memory(reader)) {
+    const Layout::Part& part = layout_.parts[notice.segment];
+    whole.target =
+        address(reader).inbox + part.mailboxes.at(reader) + turn % layout_.window * part.stride;
+  }
+  notice.offset = arrival_offset(reader, whole);
+  const size_t skipped = begin * wire_size_;
+  const size_t bytes = notice.contributors > 0 ? notice.extent * wire_size_ - skipped : 0;
+  send(reader, notice, urgent, {whole.source + skipped, whole.target + skipped, bytes});
+}
+
+void Allreduce::on_notice(int peer, std::string_view bytes) {
+  const auto notice = Decoder(bytes).get<ValueNotice>();
+  if (notice.segment >= layout_.parts.size() || notice.cause >= size_) {
+    throw rdma::TransportError("a notice names a segment or rank that does not exist");
+  }
+  on_value(peer, notice);
+  wake_segment(notice.segment);
+}
+
+void Allreduce::on_running() {
+  for (size_t segment = 0; segment < layout_.parts.size(); ++segment) wake_segment(segment);
+}
+
+void Allreduce::wake_segment(size_t segment) {
+  if (std::exchange(is_awake_[segment], true)) return;
+  const size_t last = awake_first_ + awake_count_++;
+  awake_[last < awake_.size() ? last : last - awake_.size()] = segment;
+}
+
+bool Allreduce::advance() {
+  // Even a step on no elements counts for something, so that every turn ends.
+  constexpr size_t kStepOverheadBytes = 256;
+  for (size_t worked = 0; awake_count_ > 0 && worked < kPieceBytes / 2;) {
+    const size_t segment = awake_[awake_first_];
+    if (++awake_first_ == awake_.size()) awake_first_ = 0;
+    --awake_count_;
+    is_awake_[segment] = false;
+    if (const size_t bytes = step(segment)) {
+      worked += bytes + kStepOverheadBytes;
+      wake_segment(segment);
+    }
+  }
+  return awake_count_ > 0;
+}
+
+}  // namespace ssp

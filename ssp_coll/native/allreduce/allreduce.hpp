@@ -1,0 +1,122 @@
+// What the two executors of a plan share: the caller's side of a call, and turns for segments.
+#pragma once
+
+#include "ssp_coll/native/allreduce/arithmetic.hpp"
+#include "ssp_coll/native/allreduce/layout.hpp"
+#include "ssp_coll/native/engine/channel.hpp"
+
+namespace ssp {
+
+// What the ranks behind a value were doing, or-ed together. An ended rank sets none.
+enum Doing : uint8_t { kCalling = 1, kFlushing = 2, kFlushingOneName = 4 };
+
+// Announces a node's value. As a credit, only `segment` and `extent` count.
+struct ValueNotice {
+  NoticeHeader header;  // flags are Doing
+  uint32_t segment = 0;
+  uint32_t contributors = 0;  // a value with none has no payload
+  uint64_t clock = 0;
+  uint64_t offset = 0;  // of the payload, for Channel::payload
+  uint64_t extent = 0;  // elements that can be read; in a credit, values released so far
+  int32_t cause = -1;   // the rank that this value had to wait for
+  uint32_t spare = 0;
+};
+
+class Allreduce : public Channel {
+ public:
+  static std::shared_ptr<Allreduce> create(Engine&, Identity, const Program&, const Spec&);
+
+  // `x` must stay valid until `taken`, and from then on until `finished` or `let_go_of_input`.
+  // At staleness 0 it may be null, to take part without contributing.
+  void begin_call(const void* x, void* out);
+  void begin_flush(void* out, bool one_name);
+  bool taken() const { return segments_to_take_ == 0; }
+  bool finished() const override { return !call_.active || (ended() && !call_.out); }
+  void let_go_of_input() { call_.x = nullptr; }
+  // The call goes on, for the peers' sake, but its result is dropped.
+  void let_go_of_output() { call_.out = nullptr; }
+
+  // Room for the next contribution, or null if none is free. The same until it has been passed.
+  std::byte* lend();
+  bool is_lent(const void* x) const { return lent_ >= 0 && x == at(layout_.whole_slot(lent_)); }
+  bool owns(const void* address) const;
+
+  void count_blocked(Nanos) override;
+  // The Doing of all ranks in the last finished call or flush.
+  uint8_t doings() const { return call_.doings; }
+  uint64_t clock() const { return clock_; }
+
+  Position position() const override;
+  std::optional<Position> need() const override;
+
+ protected:
+  struct Call {
+    bool active = false;
+    bool flush = false;
+    uint8_t doing = 0;  // this rank's
+    const std::byte* x = nullptr;
+    std::byte* out = nullptr;
+    int passed_slot = -1;  // the whole slot that x is, if it came from `lend`
+    // Gathered from the segments' results.
+    uint8_t doings = 0;
+    uint64_t least_clock = kForever;
+    int cause = -1;
+    Nanos blocked{0};
+    Instant began{};
+  };
+
+  Allreduce(Engine&, Identity, const Program&, const Spec&);
+
+  // Sets the segments up for `call_`.
+  virtual void start_segments() = 0;
+  // Does one piece of a segment's work and returns its size in bytes, or 0 if there was none.
+  virtual size_t step(size_t segment) = 0;
+  virtual void on_value(int peer, const ValueNotice&) = 0;
+  // Reserves a whole slot that no segment is using, or returns -1.
+  virtual int reserve_whole_slot() = 0;
+  // All segments have finished; by default, so has the call.
+  virtual void on_segments_finished() { finish_call(); }
+
+  void restart_segments();
+  void finish_call();
+  void wake_segment(size_t segment);
+  void note_result(uint8_t doings, uint64_t clock, int cause);
+  void segment_taken() { --segments_to_take_; }
+  void segment_finished();
+  // Sends elements [begin, notice.extent) of the value at `source`, the `turn`-th on its edge.
+  void send_value(int reader, ValueNotice, size_t source, size_t begin, uint64_t turn, bool urgent);
+  uint32_t divisor(uint32_t contributors) const;
+  uint64_t needed_clock() const;
+  std::byte* at(size_t offset) const { return region()->data() + offset; }
+  bool attentive() const override { return call_.active; }
+
+  const Spec spec_;
+  const Layout layout_;
+  const size_t user_size_;
+  const size_t wire_size_;
+  const size_t piece_;  // elements that one step works on
+  Arithmetic arithmetic_;
+  Operands operands_;
+  Call call_;
+  int lent_ = -1;
+
+ private:
+  void begin(const Call&);
+  void on_notice(int peer, std::string_view notice) final;
+  void on_running() final;
+  void on_end() final;
+  bool advance() final;
+
+  uint64_t round_ = 0;
+  uint64_t clock_ = 0;
+  size_t segments_to_take_ = 0;
+  size_t segments_to_finish_ = 0;
+  bool has_lent_ = false;
+  // A ring of the segments that may have work, each at most once.
+  std::vector<uint32_t> awake_;
+  std::vector<uint8_t> is_awake_;
+  size_t awake_first_ = 0;
+  size_t awake_count_ = 0;
+};
+
+}  // namespace ssp

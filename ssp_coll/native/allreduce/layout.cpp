@@ -1,0 +1,83 @@
+#include "ssp_coll/native/allreduce/layout.hpp"
+
+#include <algorithm>
+
+namespace ssp {
+namespace {
+
+constexpr size_t kAlignment = 128;
+constexpr size_t kPageBytes = 4096;
+// A deeper window saves wake-ups, which matter only while a copy is cheaper than one.
+constexpr size_t kDeepWindowBytes = 256 << 10;
+
+size_t aligned(size_t bytes, size_t to = kAlignment) {
+  return (std::max<size_t>(bytes, 1) + to - 1) / to * to;
+}
+
+// The most slots that a segment can hold at once when staleness is above 0.
+size_t stale_slots(const Segment& segment, const Spec& spec, size_t window) {
+  const size_t outlets = segment.nodes.size() - 1;
+  const size_t contribution_and_buffer = 2;
+  const size_t waiting_sums = spec.once ? outlets + 1 : 0;
+  return contribution_and_buffer + outlets * window + waiting_sums;
+}
+
+}  // namespace
+
+size_t lockstep_slots(const Node& node, bool is_result) {
+  if (node.is_contribution()) return 0;
+  if (!node.readers.empty()) return 2;
+  return is_result ? 0 : 1;
+}
+
+Layout::Layout(const Program& program, const Spec& spec, const std::set<int>& remote) {
+  const size_t element = size_of(spec.wire_dtype());
+  const bool stale = spec.staleness > 0;
+  count = program.back().start + program.back().count;
+  window = stale && count * element <= kDeepWindowBytes ? kMaxWindow : 2;
+
+  // At staleness 0: this call's contribution, the last one's, and one for buffer().
+  whole_slots = stale ? SIZE_MAX : 3;
+  std::map<int, size_t> inbox_bytes;
+  std::map<int, size_t> outbox_bytes;
+  for (const Segment& segment : program) {
+    Part part{segment.start * element, segment.count * element, 0, {}, {}};
+    part.stride = aligned(part.bytes);
+    for (int peer : segment.senders()) {
+      neighbours.insert(peer);
+      if (remote.count(peer)) inbox_bytes[peer] += window * part.stride;
+    }
+    for (const Node& node : segment.nodes) {
+      for (int reader : node.readers) {
+        neighbours.insert(reader);
+        part.mailboxes[reader] = outbox_bytes[reader];
+        outbox_bytes[reader] += window * part.stride;
+      }
+    }
+    if (stale) whole_slots = std::min(whole_slots, stale_slots(segment, spec, window));
+    parts.push_back(std::move(part));
+  }
+
+  for (const auto& [peer, inbox] : inbox_bytes) {
+    inboxes[peer] = bytes;
+    bytes += inbox;
+  }
+  for (size_t index = 0; index < program.size(); ++index) {
+    const Segment& segment = program[index];
+    size_t slots = 0;
+    if (stale) {
+      slots = stale_slots(segment, spec, window) - whole_slots;
+    } else {
+      for (const Node& node : segment.nodes) {
+        slots += lockstep_slots(node, &node == &segment.nodes.back());
+      }
+    }
+    for (; slots > 0; --slots, bytes += parts[index].stride) parts[index].scratch.push_back(bytes);
+  }
+  whole_start = bytes;
+  whole_stride = aligned(count * element);
+  committed = aligned(whole_slot(whole_slots - 1), kPageBytes);
+  bytes = aligned(whole_slot(whole_slots), kPageBytes);
+}
+
+}  // namespace ssp

@@ -1,0 +1,43 @@
+// Where a collective's values lie in its region: mailboxes, then scratch slots, then whole slots.
+#pragma once
+
+#include <map>
+
+#include "ssp_coll/native/allreduce/program.hpp"
+
+namespace ssp {
+
+inline constexpr size_t kMaxWindow = 4;
+
+struct Layout {
+  // `remote` are the peers that do not share memory with this rank.
+  Layout(const Program&, const Spec&, const std::set<int>& remote);
+
+  struct Part {
+    size_t offset;  // within a whole slot
+    size_t bytes;
+    size_t stride;
+    std::vector<size_t> scratch;  // slots that hold only this segment
+    // For each reader, where this segment's mailbox starts within the inbox that it keeps for us.
+    std::map<int, size_t> mailboxes;
+  };
+
+  size_t whole_slot(size_t slot) const { return whole_start + slot * whole_stride; }
+
+  size_t count = 0;
+  size_t window = 0;  // values that an edge can have in flight
+  std::vector<Part> parts;
+  std::set<int> neighbours;
+  std::map<int, size_t> inboxes;
+  // Slots that hold the whole array in order, as buffer() needs.
+  size_t whole_slots = 0;
+  size_t whole_start = 0;
+  size_t whole_stride = 0;
+  size_t bytes = 0;
+  size_t committed = 0;  // all but the last whole slot, which only buffer() brings into use
+};
+
+// How many scratch slots a node takes at staleness 0.
+size_t lockstep_slots(const Node&, bool is_result);
+
+}  // namespace ssp

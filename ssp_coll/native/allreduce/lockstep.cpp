@@ -1,0 +1,251 @@
+#include "ssp_coll/native/allreduce/lockstep.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "ssp_coll/native/engine/engine.hpp"
+
+namespace ssp {
+namespace {
+
+// After a piece this large, peers are told at once, so that they work while this rank does.
+constexpr size_t kPromptBytes = 16 << 10;
+
+}  // namespace
+
+LockstepAllreduce::LockstepAllreduce(Engine& engine, Identity identity, const Program& program,
+                                     const Spec& spec)
+    : Allreduce(engine, std::move(identity), program, spec) {
+  for (const Segment& segment : program) {
+    auto scratch = layout_.parts[lanes_.size()].scratch.begin();
+    Lane lane{segment.start, segment.count, {}, {}, {}};
+    std::map<int, size_t> inlet_of;
+    for (int peer : segment.senders()) {
+      inlet_of[peer] = lane.inlets.size();
+      lane.inlets.push_back({peer, {}});
+    }
+    for (const Node& node : segment.nodes) {
+      Stage stage{{}, node.readers, node.is_contribution(), {}, {}};
+      for (int input : node.inputs)
+        stage.inputs.push_back({input, input < 0 ? 0 : inlet_of[input]});
+      if (const size_t slots = lockstep_slots(node, &node == &segment.nodes.back())) {
+        stage.slots[0] = scratch[0];
+        stage.slots[1] = scratch[slots - 1];
+        scratch += slots;
+      }
+      lane.stages.push_back(std::move(stage));
+    }
+    lanes_.push_back(std::move(lane));
+  }
+}
+
+int LockstepAllreduce::free_whole_slot() const {
+  int slot = 0;
+  while (slot == slot_ || slot == previous_slot_ || slot == lent_) ++slot;
+  return slot;
+}
+
+int LockstepAllreduce::reserve_whole_slot() { return free_whole_slot(); }
+
+void LockstepAllreduce::start_segments() {
+  ++step_;
+  // A flush keeps its slot: for the contribution that stands, or to sum what it will return.
+  if (!call_.flush || (spec_.once && !has_undelivered_)) {
+    const int slot = call_.passed_slot >= 0 ? call_.passed_slot : free_whole_slot();
+    previous_slot_ = std::exchange(slot_, slot);
+  }
+  if (!call_.flush) has_contribution_ = !spec_.once && call_.x;
+
+  const bool copies = call_.x && call_.passed_slot < 0;
+  const uint32_t contributors = call_.x || has_contribution_;
+  const size_t slot_offset = layout_.whole_slot(std::max(slot_, 0));
+  for (Lane& lane : lanes_) {
+    lane.own = {step_,
+                copies ? 0 : lane.count,
+                slot_offset + lane.start * wire_size_,
+                contributors,
+                call_.doing,
+                rank_,
+                engine_.empty_polls()};
+    lane.taking = !call_.flush;
+    lane.stages_left = lane.stages.size();
+  }
+}
+
+void LockstepAllreduce::on_segments_finished() {
+  previous_slot_ = -1;
+  if (call_.flush && (call_.doings & kCalling)) {
+    has_undelivered_ = spec_.once;
+    ++steps_in_flush_;
+    return restart_segments();
+  }
+  if (call_.flush) has_contribution_ = has_undelivered_ = false;
+  steps_in_flush_ = 0;
+  finish_call();
+}
+
+void LockstepAllreduce::on_value(int peer, const ValueNotice& notice) {
+  Lane& lane = lanes_[notice.segment];
+  auto inlet = std::lower_bound(lane.inlets.begin(), lane.inlets.end(), peer,
+                                [](const Inlet& inlet, int peer) { return inlet.peer < peer; });
+  if (inlet == lane.inlets.end() || inlet->peer != peer || notice.extent > lane.count) {
+    throw rdma::TransportError("a value arrived that the plan does not have");
+  }
+  Flow& flow = inlet->by_parity[notice.clock & 1];
+  if (flow.step != notice.clock) {
+    flow = {notice.clock,         0,
+            notice.offset,        notice.contributors,
+            notice.header.flags,  notice.cause,
+            engine_.empty_polls()};
+  }
+  if (flow.contributors > 0) stats_.bytes_received += (notice.extent - flow.ready) * wire_size_;
+  flow.ready = notice.extent;
+}
+
+size_t LockstepAllreduce::step(size_t segment) {
+  Lane& lane = lanes_[segment];
+  if (lane.stages_left == 0) return 0;
+  size_t worked = lane.taking ? take_piece(lane) : 0;
+  if (!running()) return worked;
+  for (Stage& stage : lane.stages) worked += advance_stage(segment, stage);
+  if (lane.stages_left > 0) return worked;
+  segment_finished();
+  return 0;
+}
+
+size_t LockstepAllreduce::take_piece(Lane& lane) {
+  Flow& own = lane.own;
+  const size_t count = std::min(piece_, lane.count - own.ready);
+  if (count > 0) {
+    arithmetic_.take(at(own.offset + own.ready * wire_size_),
+                     call_.x + (lane.start + own.ready) * user_size_, count);
+  }
+  own.ready += count;
+  if (own.ready == lane.count) {
+    lane.taking = false;
+    segment_taken();
+  }
+  return count * wire_size_;
+}
+
+const LockstepAllreduce::Flow& LockstepAllreduce::flow_of(const Lane& lane,
+                                                          const Input& input) const {
+  if (input.source >= 0) return lane.inlets[input.inlet].by_parity[step_ & 1];
+  return input.source == kOwn ? lane.own : lane.stages[node_index(input.source)].flow;
+}
+
+void LockstepAllreduce::begin_flow(const Lane& lane, Stage& stage) {
+  Flow& flow = stage.flow;
+  flow = {step_, 0, stage.is_contribution ? lane.own.offset : stage.slots[step_ & 1]};
+  for (const Input& input : stage.inputs) {
+    const Flow& from = flow_of(lane, input);
+    flow.contributors += from.contributors;
+    flow.doings |= from.doings;
+    // What was found waiting when this rank came was not late.
+    if (flow.cause < 0 || from.arrival > flow.arrival ||
+        (from.arrival == flow.arrival && from.cause == rank_)) {
+      flow.arrival = from.arrival;
+      flow.cause = from.cause;
+    }
+  }
+}
+
+void LockstepAllreduce::gather_operands(const Lane& lane, const Stage& stage, size_t begin,
+                                        size_t end) {
+  // x has just been read, so it is nearer than its copy; but the result may overwrite it.
+  const bool use_x =
+      call_.x && !arithmetic_.widens() && (call_.x != call_.out || &stage == &lane.stages.back());
+  operands_.clear();
+  for (const Input& input : stage.inputs) {
+    const Flow& from = flow_of(lane, input);
+    if (from.contributors == 0) continue;
+    const std::byte* value;
+    if (input.source >= 0) {
+      value = payload(input.source, from.offset, end * wire_size_);
+    } else if (input.source == kOwn && use_x) {
+      value = call_.x + lane.start * user_size_;
+    } else {
+      value = at(from.offset);
+    }
+    operands_.push_back(value + begin * wire_size_);
+  }
+}
+
+size_t LockstepAllreduce::advance_stage(size_t segment, Stage& stage) {
+  Lane& lane = lanes_[segment];
+  Flow& flow = stage.flow;
+  const bool begun = flow.step == step_;
+  const size_t begin = begun ? flow.ready : 0;
+  if (begun && begin == lane.count) return 0;
+  size_t end = lane.count;
+  for (const Input& input : stage.inputs) {
+    const Flow& from = flow_of(lane, input);
+    if (from.step != step_) return 0;
+    end = std::min(end, from.ready);
+  }
+  if (end == begin && lane.count > 0) return 0;
+  if (!begun) begin_flow(lane, stage);
+
+  const bool is_result = &stage == &lane.stages.back();
+  if (is_result || (flow.contributors > 0 && !stage.is_contribution)) {
+    end = std::min(end, begin + piece_);
+    gather_operands(lane, stage, begin, end);
+    if (!operands_.empty() && !stage.is_contribution && !(is_result && stage.readers.empty())) {
+      std::byte* value = at(flow.offset + begin * wire_size_);
+      arithmetic_.combine(value, operands_, end - begin);
+      operands_.assign(1, value);
+    }
+  }
+  flow.ready = end;
+
+  const size_t bytes = (end - begin) * wire_size_;
+  if (!stage.readers.empty()) {
+    const ValueNotice notice{{0, NoticeKind::data, flow.doings},
+                             static_cast<uint32_t>(segment),
+                             flow.contributors,
+                             step_,
+                             0,
+                             end,
+                             flow.cause};
+    for (int reader : stage.readers) send_value(reader, notice, flow.offset, begin, step_, false);
+    if (bytes >= kPromptBytes) engine_.fabric().flush();
+  }
+  if (is_result) deliver(segment, flow, begin, end);
+  if (end == lane.count) --lane.stages_left;
+  // Only a stage that stopped at a piece's end can go on without news.
+  return end < lane.count || bytes >= kPromptBytes ? bytes : 0;
+}
+
+// `operands_` make up elements [begin, end) of the step's result.
+void LockstepAllreduce::deliver(size_t segment, const Flow& result, size_t begin, size_t end) {
+  const Lane& lane = lanes_[segment];
+  note_result(result.doings, kForever, result.cause);
+  if (!call_.out) return;
+
+  const bool others_still_call = call_.flush && (result.doings & kCalling);
+  if (call_.flush && spec_.once) {
+    std::byte* undelivered = at(lane.own.offset + begin * wire_size_);
+    if (has_undelivered_) operands_.push_back(undelivered);
+    if (others_still_call) arithmetic_.combine(undelivered, operands_, end - begin);
+  }
+  if (others_still_call) return;
+  arithmetic_.deliver(call_.out + (lane.start + begin) * user_size_, operands_, end - begin,
+                      divisor(result.contributors));
+}
+
+uint64_t LockstepAllreduce::least_clock_heard() const {
+  return call_.active && !call_.flush ? clock() - 1 : clock() + steps_in_flush_;
+}
+
+std::set<int> LockstepAllreduce::awaited_neighbours() const {
+  std::set<int> peers;
+  for (const Lane& lane : lanes_) {
+    for (const Inlet& inlet : lane.inlets) {
+      const Flow& flow = inlet.by_parity[step_ & 1];
+      if (call_.active && (flow.step != step_ || flow.ready < lane.count)) peers.insert(inlet.peer);
+    }
+  }
+  return peers;
+}
+
+}  // namespace ssp

@@ -1,0 +1,354 @@
+#include "ssp_coll/native/allreduce/stale.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "ssp_coll/native/engine/engine.hpp"
+
+namespace ssp {
+
+StaleAllreduce::StaleAllreduce(Engine& engine, Identity identity, const Program& program,
+                               const Spec& spec)
+    : Allreduce(engine, std::move(identity), program, spec) {
+  for (const Segment& segment : program) {
+    const auto index = static_cast<uint32_t>(lanes_.size());
+    Lane lane{index, segment.start, segment.count, {layout_, layout_.parts[index]}, {{kOwn}}, {}};
+    for (int peer : segment.senders()) lane.inlets.push_back({peer});
+    for (const Node& node : segment.nodes) {
+      Sink& sink = lane.sinks.emplace_back();
+      for (int input : node.inputs) {
+        const Inlet* inlet = find_inlet(lane, input);
+        if (!inlet) throw std::invalid_argument("a stale plan's nodes cannot feed each other");
+        sink.taps.push_back({static_cast<size_t>(inlet - lane.inlets.data())});
+      }
+      for (int reader : node.readers) sink.readers.push_back({reader});
+    }
+    lanes_.push_back(std::move(lane));
+  }
+}
+
+StaleAllreduce::Inlet* StaleAllreduce::find_inlet(Lane& lane, int peer) {
+  auto inlet = std::lower_bound(lane.inlets.begin(), lane.inlets.end(), peer,
+                                [](const Inlet& inlet, int peer) { return inlet.peer < peer; });
+  return inlet != lane.inlets.end() && inlet->peer == peer ? &*inlet : nullptr;
+}
+
+bool StaleAllreduce::forwards() const {
+  for (const Lane& lane : lanes_) {
+    for (const Sink& sink : lane.sinks) {
+      if (!sink.readers.empty() && (sink.taps.size() > 1 || sink.taps[0].inlet != 0)) return true;
+    }
+  }
+  return false;
+}
+
+int StaleAllreduce::reserve_whole_slot() {
+  for (int slot = 0; slot < static_cast<int>(layout_.whole_slots); ++slot) {
+    auto in_use = [&](const Lane& lane) { return lane.pool.references(lane.pool.whole(slot)) > 0; };
+    if (std::any_of(lanes_.begin(), lanes_.end(), in_use)) continue;
+    for (Lane& lane : lanes_) lane.pool.retain(lane.pool.whole(slot));
+    return slot;
+  }
+  return -1;
+}
+
+void StaleAllreduce::start_segments() {
+  // The result should hold whatever has arrived, and not just enough.
+  if (!call_.flush) engine_.catch_up();
+  for (Lane& lane : lanes_) {
+    lane.phase = call_.flush ? Lane::Phase::awaiting : Lane::Phase::taking;
+    if (!call_.flush) continue;
+    Value& own = lane.inlets[0].newest;
+    own = {kForever, own.offset, own.contributors, call_.doing, rank_};
+  }
+}
+
+void StaleAllreduce::on_value(int peer, const ValueNotice& notice) {
+  Lane& lane = lanes_[notice.segment];
+  if (notice.header.kind == NoticeKind::credit) return take_credit(lane, peer, notice.extent);
+  Inlet* inlet = find_inlet(lane, peer);
+  if (!inlet || inlet->received - inlet->credited == layout_.window) {
+    throw rdma::TransportError("a value arrived that its mailbox has no room for");
+  }
+  inlet->mailbox[inlet->received++ % kMaxWindow] = {
+      notice.clock, notice.offset, notice.contributors, notice.header.flags, notice.cause};
+  if (notice.contributors > 0) stats_.bytes_received += lane.count * wire_size_;
+}
+
+void StaleAllreduce::take_credit(Lane& lane, int peer, uint64_t released) {
+  for (Sink& sink : lane.sinks) {
+    uint64_t released_by_all = sink.sent;
+    for (Reader& reader : sink.readers) {
+      if (reader.peer == peer) reader.released = std::min(released, sink.sent);
+      released_by_all = std::min(released_by_all, reader.released);
+    }
+    for (; sink.freed < released_by_all; ++sink.freed) {
+      lane.pool.drop(sink.in_flight[sink.freed % kMaxWindow]);
+    }
+  }
+}
+
+size_t StaleAllreduce::step(size_t segment) {
+  Lane& lane = lanes_[segment];
+  if (lane.task.kind == Task::Kind::none && !choose_task(lane)) return 0;
+  const size_t bytes = run_task(lane);
+  if (lane.task.done == lane.count) finish_task(lane);
+  return std::max<size_t>(bytes, 1);
+}
+
+// Admits this round's arrivals, and releases the values that no node will read again.
+void StaleAllreduce::settle_inlets(Lane& lane) {
+  releasable_.clear();
+  for (Inlet& inlet : lane.inlets) {
+    while (inlet.admitted < inlet.received && inlet.newest.clock != kForever) {
+      inlet.newest = inlet.mailbox[inlet.admitted++ % kMaxWindow];
+    }
+    const bool newest_stands = !spec_.once && inlet.newest.contributors > 0;
+    releasable_.push_back(inlet.admitted - newest_stands);
+  }
+  if (spec_.once) {
+    for (const Sink& sink : lane.sinks) {
+      for (const Tap& tap : sink.taps) {
+        releasable_[tap.inlet] = std::min(releasable_[tap.inlet], tap.read);
+      }
+    }
+  }
+  if (releasable_[0] == lane.inlets[0].admitted) lane.pool.drop(lane.own_slot);
+  for (size_t index = 1; index < lane.inlets.size(); ++index) {
+    Inlet& inlet = lane.inlets[index];
+    inlet.released = releasable_[index];
+    // Until the peer could be waiting for it, a credit rides along with the next value.
+    if (inlet.received - inlet.credited == layout_.window) send_credit(lane, inlet);
+  }
+}
+
+void StaleAllreduce::send_credit(const Lane& lane, Inlet& inlet) {
+  if (inlet.credited == inlet.released) return;
+  inlet.credited = inlet.released;
+  ValueNotice notice{{0, NoticeKind::credit}, lane.index};
+  notice.extent = inlet.released;
+  send(inlet.peer, notice, false);
+}
+
+bool StaleAllreduce::reaches(Lane& lane, Sink& sink, uint64_t clock) {
+  for (const Tap& tap : sink.taps) {
+    if (lane.inlets[tap.inlet].newest.clock < clock) {
+      sink.holdup = tap.inlet;
+      return false;
+    }
+  }
+  return true;
+}
+
+bool StaleAllreduce::choose_task(Lane& lane) {
+  if (running()) settle_inlets(lane);
+  if (lane.phase == Lane::Phase::taking) return choose_intake(lane);
+  if (!running()) return false;
+  if (choose_send(lane)) return true;
+
+  Sink& result = lane.sinks.back();
+  if (lane.phase == Lane::Phase::awaiting && reaches(lane, result, needed_clock())) {
+    plan_task(lane, Task::Kind::deliver, result);
+    return true;
+  }
+  if (lane.phase == Lane::Phase::ending_round && !lane.lacks_credit) {
+    end_round(lane);
+    return choose_task(lane);
+  }
+  for (size_t index = 1; index < lane.inlets.size(); ++index) {
+    const Inlet& inlet = lane.inlets[index];
+    const bool full = inlet.received - inlet.released == layout_.window;
+    if (full && choose_set_aside(lane, index)) return true;
+  }
+  return false;
+}
+
+bool StaleAllreduce::choose_intake(Lane& lane) {
+  if (choose_set_aside(lane, 0)) return true;
+  lane.pool.drop(lane.own_slot);
+  Task& task = lane.task;
+  task.kind = Task::Kind::take;
+  const bool passed = call_.passed_slot >= 0;
+  task.target = passed ? lane.pool.whole(call_.passed_slot) : lane.pool.acquire();
+  task.done = passed ? lane.count : 0;
+  return true;
+}
+
+bool StaleAllreduce::choose_send(Lane& lane) {
+  bool lacks_credit = false;
+  for (Sink& sink : lane.sinks) {
+    if (sink.readers.empty() || sink.sent_clock == kForever) continue;
+    if (!reaches(lane, sink, sink.sent_clock + 1)) continue;
+    if (sink.sent - sink.freed < layout_.window) {
+      plan_task(lane, Task::Kind::send, sink);
+      return true;
+    }
+    lacks_credit = true;
+  }
+  lanes_lacking_credit_ += int{lacks_credit} - int{lane.lacks_credit};
+  lane.lacks_credit = lacks_credit;
+  return false;
+}
+
+// `once`: moves an inlet's unread values into the waiting sum of a node, so that it can be
+// released.
+bool StaleAllreduce::choose_set_aside(Lane& lane, size_t inlet) {
+  if (!spec_.once) return false;
+  for (Sink& sink : lane.sinks) {
+    for (const Tap& tap : sink.taps) {
+      if (tap.inlet != inlet || tap.read == lane.inlets[inlet].admitted) continue;
+      plan_task(lane, Task::Kind::set_aside, sink);
+      return true;
+    }
+  }
+  return false;
+}
+
+void StaleAllreduce::plan_task(Lane& lane, Task::Kind kind, Sink& sink) {
+  Task& task = lane.task;
+  task.kind = kind;
+  task.sink = &sink;
+  task.done = 0;
+  task.value = {kForever, 0, 0, 0, lane.inlets[std::max(sink.holdup, 0)].newest.cause};
+  task.operands.clear();
+  task.spent = std::exchange(sink.waiting_sum, kNoSlot);
+  int local_operand = task.spent;
+  if (task.spent != kNoSlot) task.operands.push_back(at(lane.pool.offset(task.spent)));
+
+  auto add_operand = [&](const Inlet& inlet, const Value& value) {
+    if (value.contributors == 0) return;
+    task.value.contributors += value.contributors;
+    if (inlet.peer == kOwn) local_operand = lane.own_slot;
+    task.operands.push_back(inlet.peer == kOwn
+                                ? at(value.offset)
+                                : payload(inlet.peer, value.offset, lane.count * wire_size_));
+  };
+  for (Tap& tap : sink.taps) {
+    const Inlet& inlet = lane.inlets[tap.inlet];
+    task.value.clock = std::min(task.value.clock, inlet.newest.clock);
+    task.value.doings |= inlet.newest.doings;
+    if (!spec_.once) add_operand(inlet, inlet.newest);
+    for (; spec_.once && tap.read < inlet.admitted; ++tap.read) {
+      add_operand(inlet, inlet.mailbox[tap.read % kMaxWindow]);
+    }
+  }
+  if (spec_.once) task.value.contributors = !task.operands.empty();
+  if (kind == Task::Kind::deliver) return;
+
+  if (task.operands.empty()) {
+    task.done = lane.count;
+  } else if (task.operands.size() == 1 && local_operand != kNoSlot) {
+    task.target = lane.pool.retain(local_operand);
+    task.done = lane.count;
+  } else if (task.spent != kNoSlot && lane.pool.references(task.spent) == 1) {
+    task.target = lane.pool.retain(task.spent);
+  } else {
+    task.target = lane.pool.acquire();
+  }
+}
+
+size_t StaleAllreduce::run_task(Lane& lane) {
+  Task& task = lane.task;
+  if (task.kind == Task::Kind::deliver && !call_.out) task.done = lane.count;
+  const size_t count = std::min(piece_, lane.count - task.done);
+  if (count == 0) return 0;
+
+  const size_t user_offset = (lane.start + task.done) * user_size_;
+  if (task.kind == Task::Kind::deliver) {
+    arithmetic_.deliver(call_.out + user_offset, task.operands, count,
+                        divisor(task.value.contributors));
+  } else {
+    std::byte* target = at(lane.pool.offset(task.target) + task.done * wire_size_);
+    if (task.kind == Task::Kind::take) {
+      arithmetic_.take(target, call_.x + user_offset, count);
+    } else {
+      arithmetic_.combine(target, task.operands, count);
+    }
+  }
+  const size_t bytes = count * wire_size_;
+  for (const void*& operand : task.operands) operand = static_cast<const char*>(operand) + bytes;
+  task.done += count;
+  return bytes;
+}
+
+void StaleAllreduce::finish_task(Lane& lane) {
+  Task& task = lane.task;
+  const int target = std::exchange(task.target, kNoSlot);
+  lane.pool.drop(task.spent);
+  task.operands.clear();
+  switch (std::exchange(task.kind, Task::Kind::none)) {
+    case Task::Kind::take: {
+      Inlet& own = lane.inlets[0];
+      lane.own_slot = target;
+      own.newest = {clock(), lane.pool.offset(target), 1, kCalling, rank_};
+      own.mailbox[own.admitted++ % kMaxWindow] = own.newest;
+      lane.phase = Lane::Phase::awaiting;
+      return segment_taken();
+    }
+    case Task::Kind::set_aside:
+      task.sink->waiting_sum = target;
+      return;
+    case Task::Kind::send:
+      return send_node(lane, *task.sink, task.value, target);
+    default:
+      task.sink->holdup = -1;
+      note_result(task.value.doings, task.value.clock, task.value.cause);
+      lane.phase = call_.flush ? Lane::Phase::ending_round : Lane::Phase::idle;
+      if (!call_.flush) segment_finished();
+  }
+}
+
+void StaleAllreduce::send_node(Lane& lane, Sink& sink, const Value& value, int slot) {
+  const uint64_t turn = sink.sent++;
+  sink.in_flight[turn % kMaxWindow] = slot;
+  sink.sent_clock = value.clock;
+  const ValueNotice notice{{0, NoticeKind::data, value.doings},
+                           lane.index,
+                           value.contributors,
+                           value.clock,
+                           0,
+                           lane.count,
+                           value.cause};
+  const size_t source = slot == kNoSlot ? 0 : lane.pool.offset(slot);
+  for (const Reader& reader : sink.readers) {
+    if (Inlet* inlet = find_inlet(lane, reader.peer)) send_credit(lane, *inlet);
+    const bool fills_mailbox = sink.sent - reader.released == layout_.window;
+    send_value(reader.peer, notice, source, 0, turn,
+               fills_mailbox || address(reader.peer).forwards);
+  }
+}
+
+void StaleAllreduce::end_round(Lane& lane) {
+  for (Inlet& inlet : lane.inlets) inlet.newest = {};
+  for (Sink& sink : lane.sinks) sink.sent_clock = 0;
+  lane.phase = Lane::Phase::idle;
+  segment_finished();
+}
+
+uint64_t StaleAllreduce::least_clock_heard() const {
+  uint64_t least = kForever;
+  for (const Lane& lane : lanes_) {
+    for (const Inlet& inlet : lane.inlets) least = std::min(least, inlet.newest.clock);
+  }
+  return least;
+}
+
+std::set<int> StaleAllreduce::awaited_neighbours() const {
+  std::set<int> peers;
+  for (const Lane& lane : lanes_) {
+    for (const Inlet& inlet : lane.inlets) {
+      const bool behind =
+          lane.phase == Lane::Phase::awaiting && inlet.newest.clock < needed_clock();
+      if (behind && inlet.peer != kOwn) peers.insert(inlet.peer);
+    }
+    for (const Sink& sink : lane.sinks) {
+      for (const Reader& reader : sink.readers) {
+        const bool full = sink.sent - reader.released == layout_.window;
+        if (full && lane.phase == Lane::Phase::ending_round) peers.insert(reader.peer);
+      }
+    }
+  }
+  return peers;
+}
+
+}  // namespace ssp

@@ -1,0 +1,110 @@
+// Runs a plan at staleness above 0.
+//
+// A node's clock is the least of its inputs', and the node is sent when that rises and its readers
+// have credit. Until then `latest` lets newer inputs replace older ones, and `once` adds them up,
+// so a caller never waits for a mailbox. A flush is a call with the clock kForever.
+//
+// Arrivals are read where they lie, as late as possible. A reader is woken only if it forwards, or
+// if its mailbox is full: then it frees the mailbox, which lets the newest data through.
+#pragma once
+
+#include "ssp_coll/native/allreduce/allreduce.hpp"
+#include "ssp_coll/native/allreduce/slot_pool.hpp"
+
+namespace ssp {
+
+class StaleAllreduce final : public Allreduce {
+ public:
+  StaleAllreduce(Engine&, Identity, const Program&, const Spec&);
+  std::set<int> awaited_neighbours() const override;
+  uint64_t least_clock_heard() const override;
+
+ private:
+  struct Value {
+    uint64_t clock = 0;
+    size_t offset = 0;
+    uint32_t contributors = 0;
+    uint8_t doings = 0;
+    int cause = -1;
+  };
+  // An incoming edge, or this rank's own contributions. The counts are of values since the start.
+  struct Inlet {
+    int peer;
+    Value mailbox[kMaxWindow] = {};
+    Value newest = {};
+    uint64_t received = 0;
+    uint64_t admitted = 0;  // the rest belong to the next round
+    uint64_t released = 0;
+    uint64_t credited = 0;  // releases that the peer has been told of
+  };
+  struct Tap {
+    size_t inlet;
+    uint64_t read = 0;  // `once`: values already counted
+  };
+  struct Reader {
+    int peer;
+    uint64_t released = 0;
+  };
+  // A node: an outgoing edge, or the result.
+  struct Sink {
+    std::vector<Tap> taps;
+    std::vector<Reader> readers;
+    int waiting_sum = kNoSlot;  // `once`: counted, but not yet sent or delivered
+    int in_flight[kMaxWindow] = {kNoSlot, kNoSlot, kNoSlot, kNoSlot};
+    uint64_t sent = 0;
+    uint64_t freed = 0;
+    uint64_t sent_clock = 0;
+    int holdup = -1;  // the inlet that last kept it waiting
+  };
+  // Element-wise work, done a piece at a time. Nothing is released while one is under way.
+  struct Task {
+    enum class Kind { none, take, set_aside, send, deliver } kind = Kind::none;
+    Sink* sink = nullptr;
+    Value value;
+    Operands operands;
+    int target = kNoSlot;
+    int spent = kNoSlot;  // the waiting sum among the operands
+    size_t done = 0;
+  };
+  struct Lane {
+    uint32_t index;
+    size_t start;
+    size_t count;
+    SlotPool pool;
+    std::vector<Inlet> inlets;  // this rank first, then sorted by peer
+    std::vector<Sink> sinks;    // the result last
+    Task task = {};
+    int own_slot = kNoSlot;
+    enum class Phase { idle, taking, awaiting, ending_round } phase = Phase::idle;
+    bool lacks_credit = false;
+  };
+
+  void start_segments() override;
+  size_t step(size_t segment) override;
+  void on_value(int peer, const ValueNotice&) override;
+  int reserve_whole_slot() override;
+  bool attentive() const override { return call_.active || lanes_lacking_credit_ > 0; }
+  bool forwards() const override;
+
+  bool choose_task(Lane&);
+  bool choose_intake(Lane&);
+  bool choose_send(Lane&);
+  bool choose_set_aside(Lane&, size_t inlet);
+  void plan_task(Lane&, Task::Kind, Sink&);
+  size_t run_task(Lane&);
+  void finish_task(Lane&);
+
+  bool reaches(Lane&, Sink&, uint64_t clock);
+  void settle_inlets(Lane&);
+  void send_credit(const Lane&, Inlet&);
+  void send_node(Lane&, Sink&, const Value&, int slot);
+  void take_credit(Lane&, int peer, uint64_t released);
+  void end_round(Lane&);
+  static Inlet* find_inlet(Lane&, int peer);
+
+  std::vector<Lane> lanes_;
+  std::vector<uint64_t> releasable_;
+  size_t lanes_lacking_credit_ = 0;
+};
+
+}  // namespace ssp

@@ -1,0 +1,228 @@
+#include "ssp_coll/native/engine/channel.hpp"
+
+#include <algorithm>
+
+#include "ssp_coll/native/engine/engine.hpp"
+
+namespace ssp {
+namespace {
+
+constexpr size_t kMaxWriteBytes = 256 << 10;
+constexpr size_t kMaxBacklogBytes = 1 << 20;
+// Payloads this small pass a backlog's limit, so a small collective never queues behind a huge one.
+constexpr size_t kExpressBytes = 16 << 10;
+
+struct StoppedNotice {
+  NoticeHeader header{0, NoticeKind::stopped};
+};
+
+std::string list_ranks(const std::set<int>& ranks) {
+  std::string text = ranks.size() == 1 ? "rank" : "ranks";
+  for (int rank : ranks) text += (rank == *ranks.begin() ? " " : ", ") + std::to_string(rank);
+  return text;
+}
+
+}  // namespace
+
+Channel::Channel(Engine& engine, Identity identity)
+    : engine_(engine),
+      rank_(engine.fabric().rank()),
+      size_(engine.fabric().size()),
+      identity_(std::move(identity)),
+      id_(engine.next_channel_id()),
+      neighbours_(size_) {}
+
+void Channel::allocate(size_t bytes, size_t committed, const std::set<int>& neighbours,
+                       const std::map<int, size_t>& inboxes) {
+  neighbour_ranks_.assign(neighbours.begin(), neighbours.end());
+  region_ = engine_.fabric().allocate(bytes, committed, neighbour_ranks_);
+  for (int peer : neighbours) {
+    rdma::Link& link = engine_.fabric().link(peer);
+    auto inbox = inboxes.find(peer);
+    neighbours_.at(peer).reset(new Neighbour{
+        &link, link.shares_memory(), inbox == inboxes.end() ? 0 : inbox->second, {}, {}, {}});
+  }
+}
+
+void Channel::send_offers() {
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer == rank_) continue;
+    Offer offer{identity_.signature, identity_.context, {}};
+    if (neighbours_[peer])
+      offer.address = {region_->key(), neighbours_[peer]->inbox, id_, forwards()};
+    engine_.roster().send_offer(peer, identity_.key, offer);
+  }
+}
+
+void Channel::review_handshake() {
+  Roster& roster = engine_.roster();
+  const Handshake& handshake = roster.handshake(identity_.key);
+  if (state_ == State::connecting) {
+    for (const auto& [peer, offer] : handshake.offers) {
+      if (offer.signature != identity_.signature) state_ = State::mismatched;
+    }
+  }
+  if (state_ == State::connecting) {
+    const size_t missing = size_ - 1 - handshake.offers.size();
+    for (int peer = 0; peer < size_ && missing == 1; ++peer) {
+      if (peer != rank_ && !handshake.offers.count(peer)) last_to_open_ = peer;
+    }
+    if (missing == 0) connect(handshake);
+  }
+  if (!ended_ || state_ >= State::stopping || roster.all_ended()) return;
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer != rank_ && !handshake.released.count(peer) && !roster.ended().count(peer)) return;
+  }
+  stop();
+}
+
+void Channel::connect(const Handshake& handshake) {
+  for (int peer : neighbour_ranks_) {
+    Neighbour& neighbour = *neighbours_[peer];
+    neighbour.address = handshake.offers.at(peer).address;
+    if (neighbour.view_in_place) neighbour.view = neighbour.link->map(neighbour.address.region);
+  }
+  state_ = State::running;
+  on_running();
+  engine_.schedule(*this);
+}
+
+void Channel::end() {
+  if (ended_) return;
+  ended_ = true;
+  on_end();
+  engine_.schedule(*this);
+}
+
+// Memory is freed only after each neighbour has said that it is done with it: a write to a
+// deregistered region would break the whole queue pair. A channel runs on all ranks or on none.
+void Channel::stop() {
+  if (running()) {
+    for (int peer : neighbour_ranks_) {
+      neighbours_[peer]->parcels.clear();
+      send(peer, StoppedNotice{}, true);
+    }
+    parcels_ = 0;
+  } else {
+    stopped_neighbours_ = neighbour_ranks_.size();
+  }
+  state_ = State::stopping;
+  engine_.schedule(*this);
+}
+
+void Channel::close() {
+  state_ = State::closed;
+  set_attentive(false);
+  parcels_ = 0;
+  neighbour_ranks_.clear();
+  for (auto& neighbour : neighbours_) neighbour.reset();
+  region_.reset();
+}
+
+void Channel::receive(int peer, std::string_view notice) {
+  if (!neighbours_[peer]) throw rdma::TransportError("a notice came from outside the plan");
+  ++activity_;
+  if (Decoder(notice).get<NoticeHeader>().kind == NoticeKind::stopped) {
+    ++stopped_neighbours_;
+  } else if (state_ != State::stopping) {
+    on_notice(peer, notice);
+  }
+  engine_.schedule(*this);
+}
+
+bool Channel::take_turn() {
+  if (state_ >= State::stopping) {
+    if (stopped_neighbours_ == neighbour_ranks_.size()) close();
+    return false;
+  }
+  ++activity_;
+  if (has_parcels()) {
+    for (int peer : neighbour_ranks_) send_parcels(*neighbours_[peer]);
+  }
+  const bool more = advance();
+  set_attentive(attentive());
+  return more;
+}
+
+void Channel::set_attentive(bool attentive) {
+  engine_.count_attentive(int{attentive} - int{attentive_});
+  attentive_ = attentive;
+}
+
+const std::byte* Channel::payload(int peer, size_t offset, size_t bytes) const {
+  const Neighbour& neighbour = *neighbours_[peer];
+  const size_t limit = neighbour.view_in_place ? neighbour.address.region.size : region_->size();
+  if (offset > limit || bytes > limit - offset) {
+    throw rdma::TransportError("a notice points outside its region");
+  }
+  return (neighbour.view_in_place ? neighbour.view.get() : region_->data()) + offset;
+}
+
+void Channel::send_bytes(int peer, std::string_view notice, bool urgent, const Payload& payload) {
+  Neighbour& neighbour = *neighbours_[peer];
+  rdma::Link& link = *neighbour.link;
+  stats_.bytes_sent += payload.bytes;
+  if (neighbour.view_in_place) return link.notify(notice, urgent);
+
+  const bool fits = payload.bytes <= kExpressBytes ||
+                    (payload.bytes <= kMaxWriteBytes && link.backlog() < kMaxBacklogBytes);
+  if (fits && neighbour.parcels.empty()) {
+    if (payload.bytes > 0) {
+      link.write(region_, payload.source, neighbour.address.region, payload.target, payload.bytes);
+    }
+    return link.notify(notice, urgent);
+  }
+  neighbour.parcels.push_back({payload, std::string(notice), urgent});
+  ++parcels_;
+}
+
+void Channel::send_parcels(Neighbour& neighbour) {
+  rdma::Link& link = *neighbour.link;
+  for (size_t sent = 0; !neighbour.parcels.empty() && sent < kMaxBacklogBytes &&
+                        link.backlog() < kMaxBacklogBytes;) {
+    Parcel& parcel = neighbour.parcels.front();
+    Payload& rest = parcel.payload;
+    if (const size_t bytes = std::min(rest.bytes, kMaxWriteBytes)) {
+      link.write(region_, rest.source, neighbour.address.region, rest.target, bytes);
+      rest = {rest.source + bytes, rest.target + bytes, rest.bytes - bytes};
+      sent += bytes;
+    }
+    if (rest.bytes == 0) {
+      link.notify(parcel.notice, parcel.urgent);
+      neighbour.parcels.pop_front();
+      --parcels_;
+    }
+  }
+}
+
+bool Channel::can_send_parcels() const {
+  return std::any_of(neighbour_ranks_.begin(), neighbour_ranks_.end(), [&](int peer) {
+    const Neighbour& neighbour = *neighbours_[peer];
+    return !neighbour.parcels.empty() && neighbour.link->backlog() < kMaxBacklogBytes;
+  });
+}
+
+std::string Channel::describe() {
+  std::string text = identity_.label + ": ";
+  if (ended_) return text + "ended here, still serving";
+  if (state_ == State::mismatched) return text + "the ranks' signatures differ";
+
+  const Position at = position();
+  text += at.clock == kForever ? "in flush" : "clock " + std::to_string(at.clock);
+  if (state_ == State::connecting) {
+    std::set<int> missing;
+    const Handshake& handshake = engine_.roster().handshake(identity_.key);
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer != rank_ && !handshake.offers.count(peer)) missing.insert(peer);
+    }
+    return text + ", waits for " + list_ranks(missing) + " to use it for the first time";
+  }
+  const std::optional<Position> needed = need();
+  if (!needed) return text + ", waits for nothing";
+  text += ", waits for ";
+  text += needed->clock == kForever ? "the flush" : "clock " + std::to_string(needed->clock);
+  const std::set<int> awaited = awaited_neighbours();
+  return awaited.empty() ? text : text + " from " + list_ranks(awaited);
+}
+
+}  // namespace ssp

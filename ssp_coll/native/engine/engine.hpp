@@ -1,0 +1,94 @@
+// Moves every channel of one communicator on, a bounded turn each. It has no thread and no lock of
+// its own: see Driver.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <unordered_map>
+
+#include "ssp_coll/native/engine/channel.hpp"
+#include "ssp_coll/native/engine/trace.hpp"
+
+namespace ssp {
+
+class Engine final : rdma::Receiver, public Roster::Listener {
+ public:
+  Engine(std::shared_ptr<rdma::Fabric>, Nanos latency, bool traced);
+
+  rdma::Fabric& fabric() { return *fabric_; }
+  Roster& roster() { return roster_; }
+  Trace* trace() { return trace_.get(); }
+  // After a failure no channel moves again, so the caller's arrays are no longer touched.
+  bool halted() const { return closed_ || roster_.failure(); }
+  bool closed() const { return closed_; }
+
+  void open(const std::shared_ptr<Channel>&);
+  void release(Channel&);
+  // This rank has ended cleanly.
+  void end();
+  void close();
+
+  // One round of work. Returns whether another could find more.
+  bool progress();
+  // Takes in all that has arrived.
+  void catch_up();
+  void serve_events();
+  void flush();
+  bool has_ready_work() const { return !ready_.empty() && !halted(); }
+  // Whether notices that are not urgent must wake this rank.
+  bool attentive() const { return attentive_ > 0 || latency_.count() > 0; }
+  // When injected latency lets the next notice through.
+  Instant next_due() const { return delayed_.empty() ? Instant::max() : delayed_.front().due; }
+  // Notices that see the same value here were waiting together.
+  uint64_t empty_polls() const { return empty_polls_; }
+
+  std::map<std::string, Position> positions() const override;
+  std::string describe();
+
+  // For channels.
+  uint32_t next_channel_id() { return ++channel_ids_; }
+  void count_attentive(int change) { attentive_ += change; }
+  void schedule(Channel& channel) {
+    if (channel.scheduled) return;
+    channel.scheduled = true;
+    ready_.push_back(&channel);
+  }
+
+ private:
+  struct Delayed {
+    Instant due;
+    int peer;
+    std::string notice;
+  };
+
+  void on_notice(int peer, std::string_view notice) override;
+  void on_control(int peer, std::string_view message) override;
+  void on_disconnect(int peer, const std::string& reason) override;
+  void on_fault(int peer, const std::string& reason) override;
+  void on_handshake(const std::string& key) override;
+  void on_peer_ended() override;
+
+  template <class Work>
+  void guarded(int peer, Work&&);
+  void dispatch(int peer, std::string_view notice);
+  void give_turns();
+  void retire(Channel&);
+  bool poll();
+
+  std::shared_ptr<rdma::Fabric> fabric_;
+  Roster roster_;
+  const Nanos latency_;
+  std::unique_ptr<Trace> trace_;
+  std::map<std::string, std::shared_ptr<Channel>> by_key_;
+  std::unordered_map<uint32_t, Channel*> by_id_;
+  std::vector<Channel*> ready_;
+  std::vector<Channel*> turn_order_;
+  std::set<Channel*> backlogged_;
+  std::deque<Delayed> delayed_;
+  uint64_t empty_polls_ = 0;
+  uint32_t channel_ids_ = 0;
+  int attentive_ = 0;
+  bool closed_ = false;
+};
+
+}  // namespace ssp

@@ -1,0 +1,228 @@
+// NumPy's own API is used here because the buffer protocol would double the cost of a small call.
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+#include <numpy/arrayobject.h>
+
+#include <algorithm>
+
+#include "ssp_coll/native/allreduce/allreduce.hpp"
+#include "ssp_coll/native/python/bindings.hpp"
+
+namespace ssp {
+namespace {
+
+using namespace nb::literals;
+using namespace std::chrono_literals;
+using Visit = Driver::Visit;
+using NodeTuple = std::pair<std::vector<int>, std::vector<int>>;
+using ProgramTuples = std::vector<std::tuple<size_t, size_t, std::vector<NodeTuple>>>;
+using SpecTuple = std::tuple<int, int, bool, bool, uint64_t>;
+using IdentityTuple = std::tuple<std::string, std::string, std::string, std::string>;
+
+Program to_program(const ProgramTuples& segments) {
+  Program program;
+  for (const auto& [start, count, nodes] : segments) {
+    program.push_back({start, count, {}});
+    for (const auto& [inputs, readers] : nodes) program.back().nodes.push_back({inputs, readers});
+  }
+  return program;
+}
+
+Spec to_spec(const SpecTuple& spec) {
+  const auto [dtype, op, mean, once, staleness] = spec;
+  return {static_cast<Dtype>(dtype), static_cast<Op>(op), mean, once, staleness};
+}
+
+// Why `begin` did not begin a call.
+enum Refusal { kNone, kBusy, kHalted, kSpentBuffer, kBufferAsOut };
+
+class AllreduceHandle : public ChannelHandle {
+ public:
+  AllreduceHandle(DriverHandle& owner, const IdentityTuple& identity, const ProgramTuples& program,
+                  const SpecTuple& spec, std::vector<npy_intp> shape)
+      : ChannelHandle{owner.driver, nullptr}, shape_(std::move(shape)) {
+    const auto& [key, label, signature, context] = identity;
+    const Identity named{key, label, signature, context};
+    channel = visit(*driver, [&](Visit& visit) {
+      auto created = Allreduce::create(visit.engine(), named, to_program(program), to_spec(spec));
+      visit.engine().open(created);
+      return created;
+    });
+  }
+
+  ~AllreduceHandle() {
+    if (held_ && !driver->forked()) abandon();
+  }
+
+  // The whole of a blocking call on plain NumPy arrays. Returns the result; or None if nothing was
+  // sent and `begin` must be used; or False if the call is under way.
+  nb::object call(nb::handle x, nb::handle out) {
+    if (held_ || driver->forked() || !is_plain(x, NPY_ARRAY_CARRAY_RO)) return nb::none();
+    nb::object result;
+    if (out.is_none()) {
+      result = new_array(fast_dtype, nullptr);
+    } else if (is_plain(out, NPY_ARRAY_CARRAY) && !overlap_in_part(x, out)) {
+      result = nb::borrow(out);
+    } else {
+      return nb::none();
+    }
+    bool finished = false;
+    if (run(PyArray_DATA(as_array(x)), PyArray_DATA(as_array(result)), result,
+            [&](Visit& visit) { finished = wait_briefly(visit, *channel); }) != kNone) {
+      return nb::none();
+    }
+    return finished ? collect() : nb::borrow(Py_False);
+  }
+
+  // `held` keeps `out` alive, and is what `collect` returns.
+  int begin(uintptr_t x, uintptr_t out, nb::object held) {
+    if (held_) return kBusy;
+    return run(reinterpret_cast<void*>(x), reinterpret_cast<void*>(out), held, [](Visit&) {});
+  }
+
+  int begin_flush(uintptr_t out, nb::object held, bool one_name) {
+    if (held_) return kBusy;
+    note_this_thread();
+    held_ = held;
+    const bool begun = visit(*driver, [&](Visit& visit) {
+      if (visit.engine().halted() || channel->ended()) return false;
+      allreduce().begin_flush(reinterpret_cast<void*>(out), one_name);
+      return true;
+    });
+    if (!begun) held_.reset();
+    return begun ? kNone : kHalted;
+  }
+
+  bool wait() {
+    note_this_thread();
+    return visit(*driver, [&](Visit& visit) { return wait_briefly(visit, *channel); });
+  }
+
+  bool test() {
+    return visit(*driver, [&](Visit& visit) {
+      visit.engine().progress();
+      return channel->finished();
+    });
+  }
+
+  bool busy() const { return held_.is_valid(); }
+  nb::object collect() { return held_ ? std::move(held_) : nb::none(); }
+
+  void abandon() {
+    visit(*driver, [&](Visit&) { allreduce().let_go_of_output(); });
+    held_.reset();
+  }
+
+  // An array over registered memory, or None if there is none to spare.
+  nb::object lend(nb::handle dtype) {
+    using Keeper = std::shared_ptr<rdma::Region>;
+    auto [data, region] = visit(*driver, [&](Visit& visit) {
+      const bool usable = !visit.engine().halted() && !channel->ended();
+      return std::pair(usable ? allreduce().lend() : nullptr, channel->region());
+    });
+    if (!data) return nb::none();
+    nb::object array = new_array(dtype, data);
+    nb::capsule base(new Keeper(region),
+                     [](void* kept) noexcept { delete static_cast<Keeper*>(kept); });
+    PyArray_SetBaseObject(as_array(array), base.release().ptr());
+    return array;
+  }
+
+  Allreduce& allreduce() { return static_cast<Allreduce&>(*channel); }
+
+  // The dtype that `call` takes; None to have it take nothing.
+  nb::object fast_dtype = nb::none();
+
+ private:
+  static PyArrayObject* as_array(nb::handle object) {
+    return reinterpret_cast<PyArrayObject*>(object.ptr());
+  }
+
+  bool is_plain(nb::handle object, int flags) const {
+    if (!PyArray_CheckExact(object.ptr())) return false;
+    PyArrayObject* array = as_array(object);
+    return reinterpret_cast<PyObject*>(PyArray_DESCR(array)) == fast_dtype.ptr() &&
+           PyArray_CHKFLAGS(array, flags) &&
+           std::equal(shape_.begin(), shape_.end(), PyArray_DIMS(array),
+                      PyArray_DIMS(array) + PyArray_NDIM(array));
+  }
+
+  static bool overlap_in_part(nb::handle x, nb::handle out) {
+    const auto from = reinterpret_cast<intptr_t>(PyArray_DATA(as_array(x)));
+    const auto to = reinterpret_cast<intptr_t>(PyArray_DATA(as_array(out)));
+    return from != to && std::abs(from - to) < PyArray_NBYTES(as_array(x));
+  }
+
+  nb::object new_array(nb::handle dtype, void* data) {
+    PyObject* array = PyArray_NewFromDescr(
+        &PyArray_Type, reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr()), shape_.size(),
+        shape_.data(), nullptr, data, data ? NPY_ARRAY_CARRAY : 0, nullptr);
+    if (!array) throw nb::python_error();
+    return nb::steal(array);
+  }
+
+  // Begins a call and runs `then`. On return the engine has its own copy of x.
+  template <class Then>
+  Refusal run(const void* x, void* out, nb::handle held, const Then& then) {
+    note_this_thread();
+    held_ = nb::borrow(held);
+    const Refusal refusal = visit(*driver, [&](Visit& visit) {
+      Allreduce& collective = allreduce();
+      Engine& engine = visit.engine();
+      if (engine.halted() || collective.ended()) return kHalted;
+      if (collective.owns(out)) return kBufferAsOut;
+      if (collective.owns(x) && !collective.is_lent(x)) return kSpentBuffer;
+      collective.begin_call(x, out);
+      then(visit);
+      while (!visit.wait([&] { return collective.taken() || engine.halted(); }, 1s)) continue;
+      collective.let_go_of_input();
+      return kNone;
+    });
+    if (refusal != kNone) held_.reset();
+    return refusal;
+  }
+
+  std::vector<npy_intp> shape_;
+  nb::object held_;  // set from the start of a call until its result is collected
+};
+
+}  // namespace
+
+void bind_allreduce(nb::module_& module) {
+  if (_import_array() < 0) throw nb::python_error();
+  using Handle = AllreduceHandle;
+  nb::class_<Handle, ChannelHandle>(module, "Allreduce")
+      .def(nb::init<DriverHandle&, const IdentityTuple&, const ProgramTuples&, const SpecTuple&,
+                    std::vector<npy_intp>>())
+      .def("call", &Handle::call, "x"_a.none(), "out"_a.none())
+      .def("begin", &Handle::begin)
+      .def("begin_flush", &Handle::begin_flush)
+      .def("wait", &Handle::wait)
+      .def("test", &Handle::test)
+      .def("busy", &Handle::busy)
+      .def("collect", &Handle::collect)
+      .def("abandon", &Handle::abandon)
+      .def("lend", &Handle::lend)
+      .def(
+          "set_fast_dtype", [](Handle& self, nb::object dtype) { self.fast_dtype = dtype; },
+          "dtype"_a.none())
+      .def("clock",
+           [](Handle& self) {
+             return visit(*self.driver, [&](Visit&) { return self.allreduce().clock(); });
+           })
+      .def("met_flush_of_one_name", [](Handle& self) {
+        return visit(*self.driver,
+                     [&](Visit&) { return (self.allreduce().doings() & kFlushingOneName) != 0; });
+      });
+  module.def("allreduce_bytes",
+             [](const ProgramTuples& program, const SpecTuple& spec, const std::set<int>& remote) {
+               return Layout(to_program(program), to_spec(spec), remote).committed;
+             });
+}
+
+}  // namespace ssp

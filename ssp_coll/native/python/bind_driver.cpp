@@ -1,0 +1,210 @@
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "ssp_coll/native/python/bindings.hpp"
+
+namespace ssp {
+namespace {
+
+using namespace nb::literals;
+using namespace std::chrono_literals;
+using Visit = Driver::Visit;
+using Pair = std::pair<uint64_t, uint64_t>;
+
+std::set<unsigned long> user_threads;
+
+std::map<std::string, Pair> as_pairs(const std::map<std::string, Position>& positions) {
+  std::map<std::string, Pair> pairs;
+  for (const auto& [key, at] : positions) pairs[key] = {at.round, at.clock};
+  return pairs;
+}
+
+// Turns a function of the engine, or of a channel, into a method that runs it under the lock.
+template <class Result, class... Args>
+auto locked(Result (*work)(Engine&, Args...)) {
+  return [work](DriverHandle& handle, Args... args) {
+    return visit(*handle.driver, [&](Visit& visit) { return work(visit.engine(), args...); });
+  };
+}
+
+template <class Result>
+auto locked(Result (*work)(Engine&, Channel&)) {
+  return [work](ChannelHandle& handle) {
+    return visit(*handle.driver,
+                 [&](Visit& visit) { return work(visit.engine(), *handle.channel); });
+  };
+}
+
+void count_wait(Visit& visit, Channel& channel) {
+  channel.count_blocked(visit.idle());
+  if (Trace* trace = visit.engine().trace(); trace && visit.idle().count() > 0) {
+    const Instant end = now();
+    trace->add({"blocked", channel.id(), -1, end - visit.idle(), end, 0, 0});
+  }
+}
+
+void wait_for_news(DriverHandle& self, const std::vector<ChannelHandle*>& handles, uint64_t seen,
+                   double seconds) {
+  visit(*self.driver, [&](Visit& visit) {
+    auto unfinished = [&] {
+      return std::find_if(handles.begin(), handles.end(),
+                          [](ChannelHandle* handle) { return !handle->channel->finished(); });
+    };
+    const auto first = unfinished();
+    Engine& engine = visit.engine();
+    visit.wait(
+        [&] {
+          return engine.roster().news() != seen || engine.halted() ||
+                 (!handles.empty() && unfinished() == handles.end());
+        },
+        from_seconds(seconds));
+    if (first != handles.end()) count_wait(visit, *(*first)->channel);
+  });
+}
+
+auto offers(Engine& engine) {
+  std::map<std::string, std::map<int, std::pair<std::string, std::string>>> by_key;
+  for (const auto& [key, handshake] : engine.roster().handshakes()) {
+    for (const auto& [peer, offer] : handshake.offers) {
+      by_key[key][peer] = {offer.signature, offer.context};
+    }
+  }
+  return by_key;
+}
+
+auto reports(Engine& engine) {
+  std::map<int, std::tuple<uint64_t, std::string, std::map<std::string, Pair>>> by_peer;
+  for (const auto& [peer, report] : engine.roster().reports()) {
+    by_peer[peer] = {report.query, report.note, as_pairs(report.positions)};
+  }
+  return by_peer;
+}
+
+std::optional<std::tuple<int, int, int, std::string>> failure(Engine& engine) {
+  const auto& failed = engine.roster().failure();
+  if (!failed) return std::nullopt;
+  return {{static_cast<int>(failed->kind), failed->rank, failed->witness, failed->reason}};
+}
+
+auto spans(Engine& engine) {
+  std::vector<std::tuple<std::string, std::string, int64_t, int64_t, uint64_t, uint64_t, int>> rows;
+  if (!engine.trace()) return rows;
+  for (const Span& span : engine.trace()->spans()) {
+    rows.emplace_back(span.what, engine.trace()->label(span.channel),
+                      Nanos(span.begin.time_since_epoch()).count(),
+                      Nanos(span.end - span.begin).count(), span.clock, span.staleness, span.cause);
+  }
+  return rows;
+}
+
+nb::dict stats(ChannelHandle& handle) {
+  const Stats stats = visit(*handle.driver, [&](Visit&) { return handle.channel->stats(); });
+  std::map<int, double> blocked_on;
+  for (const auto& [rank, time] : stats.blocked_on) blocked_on[rank] = to_seconds(time);
+  nb::dict fields;
+  fields["calls"] = stats.calls;
+  fields["blocked_seconds"] = to_seconds(stats.blocked);
+  fields["blocked_on"] = blocked_on;
+  fields["bytes_sent"] = stats.bytes_sent;
+  fields["bytes_received"] = stats.bytes_received;
+  fields["copies"] = stats.copies;
+  fields["last_staleness"] = stats.last_staleness;
+  fields["staleness_histogram"] = stats.staleness_histogram;
+  fields["memory_bytes"] = stats.memory_bytes;
+  return fields;
+}
+
+void bind_channel(nb::module_& module) {
+  nb::class_<ChannelHandle>(module, "Channel")
+      .def("stats", &stats)
+      .def("finished", locked(+[](Engine&, Channel& channel) { return channel.finished(); }))
+      .def("connected", locked(+[](Engine&, Channel& channel) {
+             return channel.state() > Channel::State::mismatched;
+           }))
+      .def("need", locked(+[](Engine&, Channel& channel) -> std::optional<Pair> {
+             const auto need = channel.need();
+             return need ? std::optional<Pair>({need->round, need->clock}) : std::nullopt;
+           }))
+      .def("awaited_neighbours",
+           locked(+[](Engine&, Channel& channel) { return channel.awaited_neighbours(); }))
+      .def("least_clock_heard",
+           locked(+[](Engine&, Channel& channel) { return channel.least_clock_heard(); }))
+      .def("activity", locked(+[](Engine&, Channel& channel) { return channel.activity(); }))
+      .def("release", locked(+[](Engine& engine, Channel& channel) { engine.release(channel); }));
+}
+
+}  // namespace
+
+bool wait_briefly(Visit& visit, Channel& channel) {
+  Engine& engine = visit.engine();
+  visit.wait(
+      [&] {
+        return channel.finished() || engine.halted() ||
+               channel.state() == Channel::State::mismatched;
+      },
+      50ms);
+  count_wait(visit, channel);
+  return channel.finished() && !channel.ended();
+}
+
+void note_this_thread() {
+  static thread_local bool noted = false;
+  if (!noted) user_threads.insert(PyThread_get_thread_ident());
+  noted = true;
+}
+
+void bind_driver(nb::module_& module) {
+  module.attr("FOREVER") = kForever;
+  module.def("note_this_thread", &note_this_thread);
+  module.def("user_threads", [] { return user_threads; });
+  module.def(
+      "start",
+      [](std::shared_ptr<rdma::Fabric> fabric, bool crowded, bool data_on_sockets,
+         std::vector<int> cpus, double latency, bool traced) {
+        return DriverHandle{Driver::start(
+            std::move(fabric), {crowded, data_on_sockets, cpus, from_seconds(latency), traced})};
+      },
+      "fabric"_a, "crowded"_a, "data_on_sockets"_a, "cpus"_a, "latency"_a, "traced"_a);
+
+  using Text = const std::string&;
+  nb::class_<DriverHandle>(module, "Driver")
+      .def_prop_ro("forked", [](DriverHandle& handle) { return handle.driver->forked(); })
+      .def("news", locked(+[](Engine& engine) { return engine.roster().news(); }))
+      .def("wait", &wait_for_news)
+      .def("offers", locked(&offers))
+      .def("ended", locked(+[](Engine& engine) { return engine.roster().ended(); }))
+      .def("failure", locked(&failure))
+      .def("post", locked(+[](Engine& engine, Text topic, Text value) {
+             engine.roster().post(topic, value);
+           }))
+      .def("posts",
+           locked(+[](Engine& engine, Text topic) { return engine.roster().posts(topic); }))
+      .def("set_note", locked(+[](Engine& engine, Text note) { engine.roster().set_note(note); }))
+      .def("query", locked(+[](Engine& engine) { return engine.roster().query(); }))
+      .def("reports", locked(&reports))
+      .def("positions", locked(+[](Engine& engine) { return as_pairs(engine.positions()); }))
+      .def("describe", locked(+[](Engine& engine) { return engine.describe(); }))
+      .def("counters", locked(+[](Engine& engine) { return engine.fabric().counters(); }))
+      .def("spans", locked(&spans))
+      .def("end", locked(+[](Engine& engine) { engine.end(); }))
+      .def("report_loss", locked(+[](Engine& engine, int rank, Text reason) {
+             engine.roster().fail({Failure::Kind::lost, rank, engine.fabric().rank(), reason});
+           }))
+      .def(
+          "shut_down",
+          [](DriverHandle& handle, double linger) {
+            handle.driver->shut_down(from_seconds(linger));
+          },
+          nb::call_guard<nb::gil_scoped_release>());
+  bind_channel(module);
+}
+
+}  // namespace ssp

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "ssp_coll/native/engine/driver.hpp"
+
+namespace ssp {
+
+namespace nb = nanobind;
+
+struct DriverHandle {
+  std::shared_ptr<Driver> driver;
+};
+
+// Python's hold on a channel. It keeps the engine alive too.
+struct ChannelHandle {
+  std::shared_ptr<Driver> driver;
+  std::shared_ptr<Channel> channel;
+};
+
+// Runs `work(Driver::Visit&)` without the GIL. Its result must not be a Python object.
+template <class Work>
+auto visit(Driver& driver, Work&& work) {
+  nb::gil_scoped_release released;
+  Driver::Visit visit(driver);
+  return work(visit);
+}
+
+// Waits for the channel's operation, but only briefly: signals, timeouts and diagnosis are left to
+// Python. Returns whether the operation is over.
+bool wait_briefly(Driver::Visit&, Channel&);
+
+// Notes that the calling thread uses the library, and so might break a deadlock. Needs the GIL.
+void note_this_thread();
+
+void bind_driver(nb::module_&);
+void bind_allreduce(nb::module_&);
+void bind_exit_status(nb::module_&);
+
+}  // namespace ssp

@@ -1,0 +1,64 @@
+// Tells an atexit handler the status that the interpreter is about to exit with.
+//
+// A rank that exits with status 0 stays to serve its peers, and any other must fail them at once.
+// Python offers no way to tell which. C's on_exit does, but too late: by then mpi4py is blocked in
+// MPI_Finalize. So this watches for the interpreter itself reading SystemExit.code, which it does
+// with no Python frame running, just before it finalizes.
+#include "ssp_coll/native/python/bindings.hpp"
+
+namespace ssp {
+namespace {
+
+int exit_status = 0;
+getattrofunc plain_getattr = nullptr;
+
+PyObject* watching_getattr(PyObject* self, PyObject* name) {
+  PyObject* value = plain_getattr(self, name);
+  if (value && !PyEval_GetFrame() && PyUnicode_CompareWithASCIIString(name, "code") == 0) {
+    int overflow = 0;
+    exit_status = value == Py_None      ? 0
+                  : PyLong_Check(value) ? PyLong_AsLongAndOverflow(value, &overflow) & 0xff
+                                        : 1;
+  }
+  return value;
+}
+
+#if PY_VERSION_HEX < 0x030C0000
+// Before 3.12, sys.exit raises a bare status and no SystemExit object is ever made. Changing the
+// function itself also covers a `from sys import exit` that came first.
+PyObject* raise_system_exit(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count > 1) return PyErr_Format(PyExc_TypeError, "exit expected at most 1 argument");
+  PyErr_SetObject(PyExc_SystemExit, count ? args[0] : Py_None);
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  PyErr_Restore(type, value, traceback);
+  return nullptr;
+}
+
+void make_sys_exit_raise_objects() {
+  PyObject* exit = PySys_GetObject("exit");
+  if (!exit || !PyCFunction_Check(exit) || PyCFunction_GET_FLAGS(exit) != METH_FASTCALL) return;
+  PyMethodDef*& method = reinterpret_cast<PyCFunctionObject*>(exit)->m_ml;
+  static PyMethodDef replacement = *method;
+  replacement.ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(&raise_system_exit));
+  method = &replacement;
+}
+#else
+void make_sys_exit_raise_objects() {}
+#endif
+
+}  // namespace
+
+void bind_exit_status(nb::module_& module) {
+  module.def("watch_exit_status", [] {
+    if (plain_getattr) return;
+    auto* type = reinterpret_cast<PyTypeObject*>(PyExc_SystemExit);
+    plain_getattr = type->tp_getattro;
+    type->tp_getattro = watching_getattr;
+    make_sys_exit_raise_objects();
+  });
+  module.def("exit_status", [] { return exit_status; });
+}
+
+}  // namespace ssp

@@ -1,0 +1,13 @@
+#include "ssp_coll/native/kernels/bindings.hpp"
+#include "ssp_coll/native/python/bindings.hpp"
+
+NB_MODULE(_engine, module) {
+  // That module defines the fabric's type and translates its exceptions.
+  nanobind::module_::import_("rdma._fabric");
+  // A forked child keeps its parent's objects to the end, on purpose.
+  nanobind::set_leak_warnings(false);
+  ssp::bind_kernels(module);
+  ssp::bind_driver(module);
+  ssp::bind_allreduce(module);
+  ssp::bind_exit_status(module);
+}
