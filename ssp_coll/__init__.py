@@ -1,25 +1,49 @@
 """Bounded-staleness collectives over one-sided memory."""
 
+from ssp_coll._allreduce import WeakAllreduce, flush, flush_all, release, stats, weak_allreduce
+from ssp_coll._communicator import Communicator, init
 from ssp_coll._errors import (
     CollectiveTimeout,
     DeadlockError,
     MismatchError,
     PeerLostError,
     ResourceError,
+    SlowRankWarning,
+    SlowTransportWarning,
     SspError,
+    SspWarning,
     TransportError,
+    UnwaitedRequestWarning,
     UsageError,
 )
+from ssp_coll._probe import record
+from ssp_coll._stats import Stats
+from ssp_coll._stream import Request
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CollectiveTimeout",
+    "Communicator",
     "DeadlockError",
     "MismatchError",
     "PeerLostError",
+    "Request",
     "ResourceError",
+    "SlowRankWarning",
+    "SlowTransportWarning",
     "SspError",
+    "SspWarning",
+    "Stats",
     "TransportError",
+    "UnwaitedRequestWarning",
     "UsageError",
+    "WeakAllreduce",
+    "flush",
+    "flush_all",
+    "init",
+    "record",
+    "release",
+    "stats",
+    "weak_allreduce",
 ]

@@ -1,0 +1,172 @@
+"""The bounded-staleness allreduce, by name and in its persistent form."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ssp_coll import _arrays, _communicator, _flushing
+from ssp_coll._communicator import Communicator, session_of
+from ssp_coll._errors import UsageError
+from ssp_coll._member import Member
+from ssp_coll._session import Session
+from ssp_coll._signature import Signature, check_name, make_signature
+from ssp_coll._stats import Stats
+from ssp_coll._stream import Request, Stream
+
+
+def weak_allreduce(
+    x: Any,
+    name: str,
+    *,
+    staleness: int = 0,
+    op: str = "sum",
+    delivery: str | None = None,
+    algorithm: str = "auto",
+    out: Any = None,
+    comm: Communicator | None = None,
+) -> Any:
+    """Reduces `x` over all ranks, using data from each that is at most `staleness` calls old.
+
+    `delivery` is "latest" for state, where the result is `op` over one contribution from each
+    rank, or "once" for increments, where the results add up to every contribution exactly once.
+    It is required when `staleness` is above 0. The result is of the same kind as `x`.
+    """
+    stream: Any
+    try:
+        stream = (comm or _communicator.default)._session.members[name]  # type: ignore[union-attr]
+        known = stream.arguments == (staleness, op, delivery, algorithm)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        known = False
+    if not known:
+        stream = _stream_for(session_of(comm), x, name, staleness, op, delivery, algorithm)
+    return stream.call(x, out)
+
+
+def flush(name: str, *, comm: Communicator | None = None) -> Any:
+    """Ends the name's round once every rank has come here or ended. Holds nobody up meanwhile.
+
+    Returns `op` over every rank's last contribution ("latest"), or all that this rank has not been
+    given yet ("once").
+    """
+    return _flushing.flush(session_of(comm), check_name(name))
+
+
+def flush_all(*, comm: Communicator | None = None) -> dict[str, Any]:
+    """Flushes every allreduce at once, also those that only other ranks have used."""
+    return _flushing.flush_all(session_of(comm))
+
+
+def stats(name: str, *, comm: Communicator | None = None) -> Stats:
+    """What the name has cost on this rank, and the staleness that it has really seen."""
+    return _member(session_of(comm), name).stats()
+
+
+def release(name: str, *, comm: Communicator | None = None) -> None:
+    """Frees a name, which can then take another signature. Every rank calls it; none waits."""
+    session = session_of(comm)
+    session.check_open()
+    _member(session, name).release()
+
+
+class WeakAllreduce:
+    """A name with its signature fixed ahead of the first call. See `weak_allreduce`."""
+
+    __module__ = "ssp_coll"
+
+    def __init__(
+        self,
+        name: str,
+        shape: int | tuple[int, ...],
+        dtype: Any,
+        *,
+        staleness: int = 0,
+        op: str = "sum",
+        delivery: str | None = None,
+        algorithm: str = "auto",
+        comm: Communicator | None = None,
+    ) -> None:
+        check_name(name)
+        signature = make_signature(shape, dtype, op, staleness, delivery, algorithm)
+        session = session_of(comm)
+        session.check_open()
+        with session.lock:
+            if getattr(session.members.get(name), "claimed", False):
+                raise UsageError(
+                    f"The name {name!r} is already in use",
+                    fix="Give each quantity its own name, or close the earlier one on every rank.",
+                )
+            kind = _arrays.kind_named(type(dtype).__module__)
+            self._stream = _open(session, name, signature, kind)
+
+    def __call__(self, x: Any, out: Any = None) -> Any:
+        """Contributes `x` and returns the result, in `out` if that is given. `out` may be `x`."""
+        return self._stream.call(x, out)
+
+    def start(self, x: Any, out: Any = None) -> Request:
+        """Begins a call and returns at once. `x` may then be overwritten, but not `out`."""
+        return self._stream.start(x, out)
+
+    def buffer(self) -> Any:
+        """Registered memory for one contribution, to save a copy: fill it, pass it, ask again."""
+        return self._stream.buffer()
+
+    @property
+    def clock(self) -> int:
+        """The number of calls that this rank has made since the last flush."""
+        if self._stream.session.driver.forked:
+            self._stream.session.check_open()
+        return self._stream.channel.clock()
+
+    def flush(self) -> Any:
+        """See `ssp_coll.flush`."""
+        return self._stream.start_flush(one_name=True).wait()
+
+    def stats(self) -> Stats:
+        return self._stream.stats()
+
+    def close(self) -> None:
+        """See `ssp_coll.release`. A second call is harmless."""
+        self._stream.release()
+
+    def __repr__(self) -> str:
+        terms = (f"{field}={value!r}" for field, value in self._stream.signature._asdict().items())
+        return f"WeakAllreduce({self._stream.label}, {', '.join(terms)})"
+
+
+def _member(session: Session, name: str) -> Member:
+    if member := session.members.get(check_name(name)):
+        return member
+    raise UsageError(f"This rank has no collective named {name!r}", code="E106")
+
+
+def _stream_for(
+    session: Session, x: Any, name: str, staleness: Any, op: Any, delivery: Any, algorithm: Any
+) -> Stream:
+    check_name(name)
+    session.check_open()
+    with session.lock:
+        stream = session.members.get(name)
+        if isinstance(stream, Stream):  # The call itself checks x.
+            shape, dtype, kind = stream.signature.shape, stream.signature.dtype, stream.kind
+        else:
+            array, dtype, kind = _arrays.view(x)
+            shape = array.shape
+        signature = make_signature(shape, dtype, op, staleness, delivery, algorithm)
+        stream = _open(session, name, signature, kind)
+        stream.arguments = (staleness, op, delivery, algorithm)
+    return stream
+
+
+def _open(session: Session, name: str, signature: Signature, kind: _arrays.Kind) -> Stream:
+    stream = session.members.get(name) or Stream(session, name, signature, kind)
+    if not isinstance(stream, Stream):
+        raise UsageError(f"The name {name!r} belongs to a table", code="E102")
+    changes = [
+        f"{field}={old!r}, not {new!r}"
+        for field, old, new in zip(Signature._fields, stream.signature, signature, strict=True)
+        if old != new
+    ]
+    if changes:
+        raise UsageError(f"{name!r} was first used with {'; '.join(changes)}", code="E102")
+    stream.claimed = True
+    return stream
