@@ -47,6 +47,8 @@ class VerbsTransport final : public Transport {
     return link;
   }
 
+  void abandon(int peer) override { find_link(peer).close(); }
+
   void flush() override {
     if (busy_.empty()) return;
     for (VerbsLink* link : busy_) link->flush();
