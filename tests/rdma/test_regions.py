@@ -13,7 +13,7 @@ from fabric_ranks import arena_status, open_descriptors, run_connected
 from rdma import ResourceError, TransportError
 from rdma._fabric import memory_headroom
 
-GIB = 1 << 30
+GIB, TIB = 1 << 30, 1 << 40
 
 
 def alone(body):
@@ -92,9 +92,12 @@ def test_more_than_the_host_has_is_refused_before_any_of_it_is_taken():
 def test_a_process_limit_gives_the_need_the_limit_and_the_fix(limit, fix):
     def body(fabric):
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-        resource.setrlimit(limit, (512 * GIB, resource.getrlimit(limit)[1]))
-        with pytest.raises(ResourceError, match=f"1.0 TiB.*512.0 GiB.*{fix}"):
-            fabric.allocate(1024 * GIB, 0, [])
+        # A sanitizer has mapped terabytes already.
+        mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        tib = 2 + (mapped // TIB if limit == resource.RLIMIT_AS else 0)
+        resource.setrlimit(limit, (tib * TIB, resource.getrlimit(limit)[1]))
+        with pytest.raises(ResourceError, match=f"3.0 TiB.*{tib}.0 TiB.*{fix}"):
+            fabric.allocate(3 * TIB, 0, [])
         assert fabric.allocate(4096, 4096, []).size == 4096
 
     alone(body)

@@ -42,7 +42,9 @@ def test_views_and_last_notices_outlive_their_sender(ending):
             if ending == "close":
                 me.fabric.close()
                 del region
+            me.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
+        me.barrier()
         me.receive("disconnect", level=Wake.never)
         assert list(me.arrived("notice", 0)) == [b"stored"]
         view = me.fabric.link(0).map(keys[0])

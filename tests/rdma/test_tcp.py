@@ -108,6 +108,7 @@ def test_a_write_commits_the_memory_that_it_lands_in():
         ("tcp", header(SETUP, 1) + b"x", b"verbs"),
         ("shm", header(WRITE, 1, 1) + b"x", b"does not use"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_frame_ends_the_connection_after_the_good_ones(transport, frame, reason):
     def body(me):
