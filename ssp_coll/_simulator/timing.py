@@ -35,10 +35,10 @@ class CallCost(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """Seconds, as means over iterations. The collective's is a mean over ranks too."""
+    """Means over iterations. The collective's is a mean over ranks too."""
 
-    iteration: float
-    in_collective: float
+    iteration_seconds: float
+    collective_seconds: float
 
 
 def call_cost(traffic: Traffic, itemsize: int, machine: Machine) -> CallCost:

@@ -75,6 +75,8 @@ def trace(algorithm: str, layout: Layout, count: int, *, stale: bool) -> Traffic
 
     steps, step = _schedule(plan, size, stale)
     sender = plan.rank[plan.edge_node]
+    # Above staleness 0 the whole contribution is copied in, and a part of it is sent from there.
+    operands = np.where((plan.fan_in == 1) & stale, plan.is_result, plan.fan_in)
     flows, flow = np.unique((step * size + sender) * size + plan.edge_reader, return_inverse=True)
     return Traffic(
         algorithm,
@@ -87,7 +89,7 @@ def trace(algorithm: str, layout: Layout, count: int, *, stale: bool) -> Traffic
         reader=flows % size,
         elements=sum_by(flow, plan.length[plan.edge_node], len(flows)),
         messages=np.bincount(sender, minlength=size),
-        elements_folded=sum_by(plan.rank, plan.length * plan.fan_in, size),
+        elements_folded=sum_by(plan.rank, plan.length * operands, size) + count * stale,
         elements_written=sum_by(plan.rank, plan.length, size),
     )
 

@@ -72,22 +72,22 @@ def test_free_communication_gives_the_ideal_schedule(staleness):
         made.append(now + seconds)
         now = np.maximum(made[-1], made[max(1, clock - staleness) - 1].max())
     prediction = simulate({staleness: FREE}, compute, 5)[staleness]
-    assert prediction.iteration == pytest.approx(now.max() / 60)
+    assert prediction.iteration_seconds == pytest.approx(now.max() / 60)
 
 
 def test_staleness_hides_latency_but_not_a_rank_that_is_always_slow():
     costs = dict.fromkeys([0, 1, 8], CallCost(busy=0, transit=4, period=0))
     even = simulate(costs, [[1, 1]] * 1000, 2)
-    assert [even[s].iteration for s in costs] == pytest.approx([5, 2.5, 1], rel=0.01)
-    assert even[0].in_collective == pytest.approx(4)
-    assert simulate(costs, [[1, 9]] * 1000, 2)[8].iteration == pytest.approx(9, rel=0.01)
+    assert [even[s].iteration_seconds for s in costs] == pytest.approx([5, 2.5, 1], rel=0.01)
+    assert even[0].collective_seconds == pytest.approx(4)
+    assert simulate(costs, [[1, 9]] * 1000, 2)[8].iteration_seconds == pytest.approx(9, rel=0.01)
 
 
 def test_values_merge_on_a_busy_link_instead_of_queueing():
     costs = dict.fromkeys([2, 64], CallCost(busy=0, transit=10, period=10))
     predictions = simulate(costs, [[1, 1]] * 2000, 2)
-    assert predictions[64].iteration == pytest.approx(1, rel=0.01)
-    assert predictions[2].iteration > 5
+    assert predictions[64].iteration_seconds == pytest.approx(1, rel=0.01)
+    assert predictions[2].iteration_seconds > 5
 
 
 def test_the_drawing_has_a_line_for_each_flow():

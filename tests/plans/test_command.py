@@ -1,0 +1,67 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+BIGRAPH = Path(__file__).parents[2] / "examples" / "bigraph-64.toml"
+
+
+@pytest.fixture
+def plan(tmp_path):
+    def run(arguments):
+        words = [word.format(bigraph=BIGRAPH) for word in arguments.split()]
+        command = [Path(sys.executable).with_name("ssp-run"), "plan", *words]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=170)
+
+    return run
+
+
+def test_figures_picture_and_json(plan, tmp_path):
+    done = plan(
+        "-n 64 --algorithm halving_doubling --size 16M --topology {bigraph} --compute-ms 20 "
+        "--straggler random:0.05:40 --staleness 8,2 --draw plan.svg --json plan.json"
+    )
+    assert done.returncode == 0, done.stderr
+    assert "placed by HDRM" in done.stdout
+    assert "Simulated, not measured" in done.stdout
+    document = json.loads((tmp_path / "plan.json").read_text())
+    synchronous, stale = document["plans"]
+    assert (synchronous["steps"], synchronous["connections_per_rank"]) == (12, 6)
+    assert synchronous["bytes_per_rank"] == stale["bytes_per_rank"] == 2 * 63 * (16 << 20) // 64
+    assert (synchronous["worst_link_load"], synchronous["worst_link_load_in_rank_order"]) == (1, 4)
+    assert stale["memory_bytes_per_rank"] > stale["bytes_per_rank"]
+    times = {row["staleness"]: row["iteration_seconds"] for row in document["simulated"]}
+    assert times[0] > times[2] > times[8] > 0.020
+    assert len(ElementTree.parse(tmp_path / "plan.svg").findall("{*}line")) == 64 * 12
+
+
+@pytest.mark.parametrize("arguments", ["-n 1 --size 4 --compute-ms 0", "-n 5 --staleness 0"])
+def test_smallest_jobs(plan, arguments):
+    done = plan(arguments)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "0 (synchronous)" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--size 12Q", "not a size"),
+        ("--size 6", "multiple of 4"),
+        ("--staleness 1,-2", "-2 is not in the range"),
+        ("--latency-us nan", "not a number"),
+        ("--link-gbit 0", "too low"),
+        ("--straggler fixed:128:1", "last rank is 127"),
+        ("--topology absent.toml", "absent.toml"),
+        ("--topology {bigraph} --ranks-per-host 1", "--ranks-per-host 2 or more"),
+        ("--draw plan.png", ".svg"),
+        ("--draw absent/plan.svg", "Cannot write"),
+    ],
+)
+def test_bad_input_is_explained(plan, arguments, message):
+    done = plan(f"-n 128 {arguments}")
+    assert done.returncode != 0
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
