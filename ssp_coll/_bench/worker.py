@@ -38,7 +38,7 @@ def main(config: Config) -> int:
 
         def show(lines: list[str]) -> None:
             if world.rank == 0:
-                print(*lines, sep="\n", flush=True)
+                print("\n".join([*lines, ""]), end="", flush=True)  # mpiexec tags each write.
 
         show(table.header(config, report))
         for size in config.sizes:
