@@ -38,7 +38,7 @@ def main(config: Config) -> int:
 
         def show(lines: list[str]) -> None:
             if world.rank == 0:
-                print("\n".join([*lines, ""]), end="", flush=True)  # mpiexec tags each write.
+                print("\n".join(lines), flush=True)
 
         show(table.header(config, report))
         for size in config.sizes:

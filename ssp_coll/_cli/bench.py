@@ -85,7 +85,7 @@ def bench(launch_options: LaunchOptions, **given: Any) -> None:
     config = _configure(given, launch_options)
     argv = ["-m", "ssp_coll._bench.worker", json.dumps(vars(config))]
     needs_mpi = any(peer.startswith("mpi") for peer in config.peers)
-    sys.exit(launch(argv, launch_options, needs_mpi=needs_mpi, env=switches))
+    sys.exit(launch(argv, launch_options, needs_mpi=needs_mpi, env=switches, tag_stdout=False))
 
 
 def _configure(given: dict[str, Any], options: LaunchOptions) -> Config:
