@@ -18,8 +18,8 @@ ALGORITHMS = click.Choice(
     ["auto", "direct", "hypercube", "ring", "halving_doubling", "shard", "hierarchical"]
 )
 STALENESS = click.IntRange(0, 10_000)
-POSITIVE = click.IntRange(1, 2**31 - 1)
-SEED = click.IntRange(0, 2**63 - 1)
+POSITIVE = click.IntRange(min=1)
+SEED = click.IntRange(min=0)
 FILE = click.Path(dir_okay=False, path_type=Path)
 STRAGGLERS = "random:PROB:MS, fixed:RANK:MS or rotate:MS"
 

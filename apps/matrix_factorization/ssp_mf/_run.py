@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 import tempfile
 import threading
 from collections import Counter
@@ -15,6 +16,7 @@ from typing import Literal
 
 import numpy as np
 
+from ssp_coll import UsageError
 from ssp_coll.launch import LaunchOptions, launch
 from ssp_mf._dataset import Dataset, assign_users
 from ssp_mf._files import scratch_folder
@@ -145,7 +147,10 @@ class Run:
                     self._folder.refresh()
                     kept = self._result.model = self._gather(epoch.epoch)
             if kept and self.checkpoint and _is_finite(kept):
-                kept.save(self.checkpoint)
+                try:
+                    kept.save(self.checkpoint)
+                except UsageError as error:
+                    print(f"{error} Training goes on without this checkpoint.", file=sys.stderr)
 
     def _gather(self, epoch: int) -> Model:
         parts, items = self._folder.take_rows(epoch, self.job.ranks)
