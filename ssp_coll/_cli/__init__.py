@@ -30,7 +30,7 @@ def _plug_ins() -> dict[str, Any]:
 class _SspRun(click.Group):
     """Imports a command only when it is asked for."""
 
-    def main(self, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[override]
+    def main(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Reports every expected error in one line."""
         try:
             result = super().main(*args, **{**kwargs, "standalone_mode": False})

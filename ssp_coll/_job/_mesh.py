@@ -119,7 +119,7 @@ class MeshBuilder:
 
     def _call_chair(self) -> bytes:
         """Returns the job's secret."""
-        deadline = time.monotonic() + self._timeout
+        began = next_look = time.monotonic()
         card: Card | None = None
         while 0 not in self._peers:
             call = self._calls.get(0)
@@ -130,12 +130,17 @@ class MeshBuilder:
                     ranks=[0, self._rank],
                     fix="Give all ranks one SSP_SECRET, and each job its own SSP_RENDEZVOUS.",
                 )
-            if time.monotonic() > deadline:
+            now = time.monotonic()
+            if now - began > self._timeout:
                 if call:
                     raise never_joined([0], self._timeout, call.describe())
                 raise self._rendezvous.no_card(self._timeout)
-            # An earlier run under the same name may have left its card, so keep looking.
-            if (latest := self._rendezvous.look_up()) and (not card or latest[1:] != card[1:]):
+            # An earlier run under the same name may have left its card, so keep looking, but ever
+            # less often: it costs a file server or a name server something.
+            latest = None
+            if now >= next_look:
+                latest, next_look = self._rendezvous.look_up(), now + min((now - began) / 20, 2)
+            if latest and (not card or latest[1:] != card[1:]):
                 if call:
                     call.close()
                 card = latest

@@ -135,7 +135,8 @@ class _MpiRendezvous(Rendezvous):
 
     def report(self, error: SspError) -> None:
         self._answer({"error": describe_error(error)})
-        abort_mpi_at_exit(1)  # The missing rank would never come to MPI_Finalize either.
+        if isinstance(error, CollectiveTimeout):
+            abort_mpi_at_exit(1)  # The missing rank would never come to MPI_Finalize either.
 
     def _answer(self, message: dict[str, Any]) -> None:
         self._send(self._awaiting_card, message)

@@ -140,7 +140,7 @@ class _Srun(Origin):
 
 
 class _Mpiexec(Origin):
-    marks = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PMI_ID", "MPI_LOCALRANKID")
+    marks: tuple[str, ...] = ("PMI_RANK", "PMIX_RANK", "PMI_ID")
 
     def present(self) -> bool:
         return any(self._values(*self.marks))
@@ -159,7 +159,7 @@ class _OwnMpiexec(_Mpiexec):
     marks = ("OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID")
 
 
-_BY_PRECEDENCE = (_ByHand, _Torchrun, _SspRun, _OwnMpiexec, _Srun)
+_BY_PRECEDENCE: tuple[type[Origin], ...] = (_ByHand, _Torchrun, _SspRun, _OwnMpiexec, _Srun)
 _LAST_RESORTS = (_Mpiexec, _TorchVariables)
 
 

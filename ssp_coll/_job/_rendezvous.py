@@ -214,7 +214,7 @@ class FileRendezvous(Rendezvous):
 
     def look_up(self) -> Card | None:
         # Listing the directory makes NFS forget that the file was missing.
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):
             if self._path in self._path.parent.iterdir():
                 return Card.decode(self._path.read_text())
         return None

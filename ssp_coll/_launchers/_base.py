@@ -26,8 +26,6 @@ _HOST = re.compile(r"(\w[\w.-]*)(?::([1-9]\d*))?", re.ASCII)
 class LaunchOptions:
     """The options of `ssp-run`."""
 
-    __module__ = "ssp_coll.launch"
-
     ranks: int
     transport: str = "auto"
     launcher: str = "auto"

@@ -38,6 +38,14 @@ def _signal_name(number: int) -> str:
         return f"signal {number}"
 
 
+def _in_background() -> bool:
+    """A child in a session of its own would then take the keys that are meant for the shell."""
+    try:
+        return os.tcgetpgrp(0) != os.getpgrp()
+    except OSError:
+        return False
+
+
 @dataclass(eq=False)
 class Child:
     process: subprocess.Popen[bytes]
@@ -142,7 +150,7 @@ class Supervisor:
             process = subprocess.Popen(
                 command,
                 env=environ,
-                stdin=subprocess.DEVNULL if rank else None,
+                stdin=subprocess.DEVNULL if rank or _in_background() else None,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 pass_fds=descriptors,

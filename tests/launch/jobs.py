@@ -54,6 +54,12 @@ JOIN_TWICE = """
         job.close()
     report(rank=job.rank, ranks=ranks, local=[job.local_rank, job.local_size], hosts=job.hosts)
 """
+JOIN_AND_REDUCE = (
+    JOIN_TWICE
+    + """
+    assert ssp_coll.weak_allreduce(1, "ranks") == len(ranks)
+"""
+)
 
 
 class Result(NamedTuple):
@@ -106,8 +112,8 @@ def is_running(pid):
         return False
 
 
-def finish(process, input=None):
-    out, err = process.communicate(input, timeout=PATIENCE)
+def finish(process, input=None, patience=PATIENCE):
+    out, err = process.communicate(input, timeout=patience)
     return Result(process.returncode, (out or b"").decode(), (err or b"").decode())
 
 
@@ -123,7 +129,7 @@ class Jobs:
         return str(path)
 
     def start(self, command, env=(), **options):
-        outer = ("SSP_", "SLURM_", "OMP_NUM_THREADS")
+        outer = ("SSP_", "SLURM_", "OMP_NUM_THREADS", "PYTHONUNBUFFERED")
         clean = {name: value for name, value in os.environ.items() if not name.startswith(outer)}
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         process = subprocess.Popen(

@@ -3,7 +3,7 @@
 import signal
 from typing import NamedTuple
 
-from launch.jobs import JOIN_TWICE, assert_one_job, finish, is_running, wait_until
+from launch.jobs import JOIN_AND_REDUCE, assert_one_job, finish, is_running, wait_until
 
 
 class Mpi(NamedTuple):
@@ -20,7 +20,9 @@ class Mpi(NamedTuple):
 
 class MpiCases:
     def test_ranks_join_and_mpi_still_works(self, jobs, mpi):
-        body = JOIN_TWICE + "    from mpi4py import MPI; assert MPI.COMM_WORLD.allreduce(1) == 3"
+        body = (
+            JOIN_AND_REDUCE + "    from mpi4py import MPI; assert MPI.COMM_WORLD.allreduce(1) == 3"
+        )
         assert_one_job(mpi.run(jobs, 3, body), 3)
 
     def test_split_communicators_are_jobs_of_their_own(self, jobs, mpi):
@@ -80,7 +82,7 @@ class MpiCases:
 
     def test_ssp_run_takes_a_hostfile(self, jobs, mpi):
         (jobs.directory / "hosts").write_text("localhost\n")
-        assert_one_job(finish(mpi.launch(jobs, 2, JOIN_TWICE, "--hostfile", "hosts")), 2)
+        assert_one_job(finish(mpi.launch(jobs, 2, JOIN_AND_REDUCE, "--hostfile", "hosts")), 2)
 
     def test_ctrl_c_or_a_killed_launcher_leaves_no_rank(self, jobs, mpi):
         for number in (signal.SIGINT, signal.SIGKILL):

@@ -42,7 +42,8 @@ def test_the_mesh_is_complete_quiet_and_on_loopback(jobs):
         links = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
         sockets = sum("socket" in os.path.realpath(link) for link in links)
         ends = {end[0] for s in job.sockets.values() for end in (s.getsockname(), s.getpeername())}
-        report(heard=heard, sockets=sockets, ends=list(ends), local=[job.local_rank, job.local_size])
+        local = [job.local_rank, job.local_size]
+        report(heard=heard, sockets=sockets, ends=list(ends), local=local)
     """
     for rank, result in enumerate(jobs.by_hand(5, body)):
         assert result.report == {

@@ -1,6 +1,7 @@
 """`ssp-run` with ranks on this host."""
 
-import os
+import json
+import re
 import signal
 import sys
 from pathlib import Path
@@ -151,7 +152,7 @@ def test_a_killed_launcher_leaves_no_rank_no_fork_and_no_file(jobs):
     processes = pids(jobs, 4)
     launcher.kill()
     wait_until(lambda: not any(map(is_running, processes)))
-    assert os.listdir(scratch) == []
+    assert list(scratch.iterdir()) == []
 
 
 def test_a_ranks_subprocess_cannot_take_its_place(jobs):
@@ -174,3 +175,19 @@ def test_the_library_call_passes_its_environment_and_can_leave_output_untagged(j
         print(launch(["-c", code], LaunchOptions(1), env={"WORD": "hi"}, tag_stdout=False))
     """
     assert jobs.run([sys.executable, jobs.script(body)]).out == "hi\n5\n"
+
+
+def test_a_failed_job_still_gets_one_timeline_without_an_earlier_jobs_ranks(jobs):
+    traces = jobs.directory / "traces"
+    traces.mkdir()
+    (traces / "rank-7.json").write_text("left by an earlier job")
+    body = """
+        ssp_coll.weak_allreduce(1.0, "traced-name")
+        ssp_coll.init().barrier()
+        sys.exit(3 * RANK)
+    """
+    result = finish(jobs.launch(2, body, "--trace", "traces"))
+    assert result.status == 3
+    timeline = Path(re.search("the timeline is (.*);", result.err)[1])
+    assert "traced-name" in timeline.read_text()
+    assert {event["pid"] for event in json.loads(timeline.read_text())["traceEvents"]} == {0, 1}

@@ -1,0 +1,113 @@
+"""Jobs that span hosts, each host a network namespace."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from launch.jobs import finish
+from launch.namespaces import hosts
+from ssp_coll import UsageError
+from ssp_coll._job._network import Address, choose_addresses
+from support.manual_job import rank_environments
+
+PORT = 29400
+DESCRIBE = """
+    job = join()
+    ends = {rank: s.getpeername()[0].removeprefix("::ffff:") for rank, s in job.sockets.items()}
+    report(hosts=job.hosts, local=[job.local_rank, job.local_size], ends=ends)
+"""
+
+
+def run_on(jobs, places, address, argv, **variables):
+    environments = rank_environments(len(places), address, PORT)
+    ranks = [
+        jobs.start([*place.enter, sys.executable, *argv], environment | variables)
+        for place, environment in zip(places, environments, strict=True)
+    ]
+    return [finish(rank) for rank in ranks]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "chair"), [("10.1.0.{}/24", "10.1.0.1"), ("fd00::{}/64", "fd00::1")]
+)
+def test_ranks_know_their_hosts(jobs, pattern, chair):
+    with hosts(3, eth0=pattern) as (a, b, c):
+        results = run_on(jobs, [a, b, a, c, b], chair, [jobs.script(DESCRIBE)])
+    assert [result.report["hosts"] for result in results] == [[0, 1, 0, 2, 1]] * 5
+    assert [result.report["local"] for result in results] == [
+        [0, 2],
+        [0, 2],
+        [1, 2],
+        [0, 1],
+        [1, 2],
+    ]
+
+
+def test_the_named_interface_carries_the_mesh(jobs):
+    with hosts(3, eth0="10.1.0.{}/24", ib0="10.2.0.{}/24") as places:
+        argv = [jobs.script(DESCRIBE)]
+        named = run_on(jobs, places, "10.2.0.1", argv, SSP_SOCKET_IFNAME="ib")
+        other = run_on(jobs, places, "10.1.0.1", argv, SSP_SOCKET_IFNAME="ib")
+        wrong = run_on(jobs, places, "10.1.0.1", argv, SSP_SOCKET_IFNAME="wlan")
+    assert named[2].report["ends"] == {"0": "10.2.0.1", "1": "10.2.0.2"}
+    assert other[2].report["ends"]["1"] == "10.2.0.2"
+    assert all("[E107]" in result.err and "eth0, ib0" in result.err for result in wrong)
+
+
+def test_an_address_that_swallows_packets_is_passed_over(jobs):
+    with hosts(3, eth0="10.1.0.{}/24", eth1="10.2.0.{}/24") as places:
+        places[2].ip("neighbor add 10.1.0.2 lladdr 02:00:00:00:00:01 dev eth0")
+        results = run_on(jobs, places, "10.1.0.1", [jobs.script(DESCRIBE)])
+    assert results[2].report["ends"] == {"0": "10.1.0.1", "1": "10.2.0.2"}
+
+
+def test_a_rank_that_cannot_be_reached_is_named_with_its_address(jobs):
+    body = """
+        mark(f"up{RANK}")
+        for rank in range(3):
+            await_mark(f"up{rank}")
+        report_error(join, 2)
+    """
+    with hosts(3, eth0="10.1.0.{}/24") as places:
+        places[2].ip("route add unreachable 10.1.0.2")
+        results = run_on(jobs, places, "10.1.0.1", [jobs.script(body)])
+    for result in results:
+        assert (result.report["code"], result.report["ranks"]) == ("E201", [1])
+        assert "10.1.0.2" in result.report["text"]
+
+
+def test_the_guarantees_hold_on_tcp_across_three_hosts(jobs):
+    checks = Path(__file__).parents[1] / "support" / "check_guarantees.py"
+    argv = [checks, "--algorithms", "direct,hypercube", "--staleness", "0,3"]
+    with hosts(3, eth0="10.1.0.{}/24") as places:
+        results = run_on(jobs, places, "10.1.0.1", argv)
+    assert [result.status for result in results] == [0] * 3, results
+    assert "guarantees hold on 3 ranks over tcp" in results[0].out
+
+
+ADDRESSES = [
+    Address("lo", "127.0.0.1", True),
+    Address("docker0", "172.17.0.1", False),
+    Address("eth10", "10.10.0.1", False),
+    Address("eth1", "fd00::1", False),
+    Address("eth1", "10.1.0.1", False),
+]
+
+
+@pytest.mark.parametrize(
+    ("ifname", "chosen"),
+    [
+        (None, ["10.10.0.1", "10.1.0.1", "fd00::1", "172.17.0.1"]),
+        ("eth1", ["10.1.0.1"]),
+        ("ib,eth", ["10.10.0.1"]),
+        ("^eth", ["172.17.0.1"]),
+    ],
+)
+def test_the_choice_of_addresses(ifname, chosen):
+    assert choose_addresses(ADDRESSES, ifname) == chosen
+
+
+def test_loopback_cannot_serve_other_hosts():
+    with pytest.raises(UsageError, match="spans hosts"):
+        choose_addresses(ADDRESSES, "lo")

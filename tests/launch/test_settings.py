@@ -1,0 +1,62 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from rdma.verbs_options import VerbsOptions
+from ssp_coll import UsageError, _settings
+from ssp_coll._job import _origin
+
+
+def test_unset_and_empty_variables_give_the_defaults():
+    assert _settings.load(dict.fromkeys(_settings.VARIABLES, "")) == _settings.Settings()
+
+
+def test_every_variable_is_read():
+    text = """TRANSPORT=tcp TIMEOUT=1.5 SOCKET_IFNAME=ib0 TOPOLOGY=/t.toml TRACE=out LATENCY_MS=2
+        GPUDIRECT=off IB_DEVICE=a,b IB_PORT=2 IB_GID_INDEX=0 IB_SL=3 IB_TRAFFIC_CLASS=106 IB_QPS=4
+        IB_INLINE=0 IB_SIGNAL_EVERY=5 IB_POLL_BATCH=6 NUMA_BIND=0"""
+    environ = dict(f"SSP_{pair}".split("=") for pair in text.split())
+    assert set(environ) == set(_settings.VARIABLES)
+    verbs = VerbsOptions(("a", "b"), 2, 0, 3, 106, 4, False, 5, 6, False)
+    assert _settings.load(environ) == _settings.Settings(
+        "tcp", 1.5, "ib0", Path("/t.toml"), Path.cwd() / "out", 2.0, "off", verbs
+    )
+
+
+@pytest.mark.parametrize(
+    "setting",
+    """TRANSPORT=udp TIMEOUT=0 TIMEOUT=nan TIMEOUT=5s LATENCY_MS=-1 GPUDIRECT=1 IB_DEVICE=a,,b
+    IB_PORT=x IB_SL=16 IB_INLINE=yes""".split(),  # noqa: SIM905
+)
+def test_a_bad_value_is_refused_by_name(setting):
+    name, value = f"SSP_{setting}".split("=")
+    with pytest.raises(UsageError, match=re.escape(f"[E107] {name}={value!r}")):
+        _settings.load({name: value})
+
+
+PLACE = {"SSP_RANK": "1", "SSP_WORLD_SIZE": "2"}
+
+
+@pytest.mark.parametrize(
+    ("environ", "complaint"),
+    [
+        ({"SSP_RANK": "0"}, "SSP_WORLD_SIZE must be a whole number"),
+        (PLACE | {"SSP_RANK": "-1"}, "SSP_RANK must be a whole number"),
+        (PLACE | {"SSP_RANK": "2"}, "is not below"),
+        (PLACE, "nothing says where the ranks meet"),
+        (PLACE | {"SSP_RENDEZVOUS": "localhost"}, "is not an address"),
+        (PLACE | {"SSP_RENDEZVOUS": "::1:80"}, "is not an address"),
+        (PLACE | {"SSP_RENDEZVOUS": "localhost:70000"}, "is not an address"),
+        (PLACE | {"SSP_RENDEZVOUS": "localhost:1", "SSP_SECRET": "short"}, "at least 16"),
+        ({"RANK": "1", "WORLD_SIZE": "4", "MASTER_ADDR": "localhost"}, "WORLD_SIZE is 4, but"),
+    ],
+)
+def test_an_incomplete_job_never_runs_as_lone_ranks(environ, complaint):
+    with pytest.raises(UsageError, match=complaint):
+        _origin.find(environ).rendezvous(0, 1.0)
+
+
+def test_every_variable_is_documented():
+    page = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text()
+    assert [name for name in _settings.VARIABLES if f"`{name}`" not in page] == []
