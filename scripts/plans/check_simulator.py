@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from itertools import product
@@ -80,6 +81,7 @@ def main() -> int:
         worst = max(worst, abs(error))
         times = (f"{seconds * 1e3:.3f}" for seconds in (measured, simulated))
         rows.append([spec, str(staleness), *times, f"{error:+.1%}"])
+    comm.close()
     if comm.rank:
         return 0
     print(
@@ -88,7 +90,8 @@ def main() -> int:
         f"--reduce-gbyte {machine.fold_bandwidth / 1e9:.2f}"
     )
     print(align(rows))
-    print(f"Worst error {worst:.1%}; the limit is {TOLERANCE:.0%}.")
+    load = os.getloadavg()[0]
+    print(f"Worst error {worst:.1%}; the limit is {TOLERANCE:.0%}. Load average: {load:.1f}.")
     return int(worst > TOLERANCE)
 
 

@@ -22,6 +22,9 @@ def choose_algorithm(nbytes: int, layout: Layout, *, stale: bool, shared_memory:
         few = size <= (_DIRECT_SHM_RANKS if in_place else _DIRECT_NETWORK_RANKS)
         cheap = (stale and in_place) or (size - 1) * nbytes <= _DIRECT_BYTES
         return "direct" if few and cheap else "hypercube"
+    is_cube = size.bit_count() == 1 and len(set(map(len, layout.members))) == 1
+    if stale and size > _STALE_STAR_RANKS and is_cube:
+        return "halving_doubling"
     if shared_memory and 1 < hosts < size:
         return "hierarchical"
     if size <= (_STALE_STAR_RANKS if stale else _STAR_RANKS):

@@ -65,13 +65,17 @@ def test_direct_writes_a_contribution_once_for_all_readers():
 
 
 @both_modes
-def test_hierarchical_network_traffic_does_not_grow_with_a_hosts_ranks(stale):
-    layout, count = Layout((0, 1, 2, 0, 0, 2, 0, 0, 2)), 9000
-    programs = plan("hierarchical", layout, count, stale)
+@pytest.mark.parametrize(
+    ("algorithm", "hosts"),
+    [("hierarchical", (0, 1, 2, 3, 0, 0, 2, 0, 0, 2)), ("halving_doubling", (0, 1, 2, 3) * 4)],
+)
+def test_network_traffic_does_not_grow_with_a_hosts_ranks(algorithm, hosts, stale):
+    layout, count = Layout(hosts), 9600
+    programs = plan(algorithm, layout, count, stale)
     for members in layout.members:
         outsiders = set(range(layout.size)) - set(members)
         crossing = sum(elements_sent(programs[rank], outsiders.__contains__) for rank in members)
-        assert crossing == 2 * count * 2 // 3
+        assert crossing == 2 * count * 3 // 4
 
 
 def test_ring_leaves_each_host_only_towards_two_neighbours():
@@ -103,6 +107,8 @@ def test_auto_keeps_one_clock_up_to_64_kib():
         ((0,) * 8, False, True, "shard"),
         ((0,) * 4, True, False, "shard"),
         ((0, 1) * 4, True, True, "hierarchical"),
+        ((0, 1) * 8, True, True, "halving_doubling"),
+        ((0, 1) * 6, True, True, "hierarchical"),
         ((0, 1) * 4, False, False, "shard"),
         (tuple(range(16)), True, True, "halving_doubling"),
         (tuple(range(64)), False, True, "halving_doubling"),
