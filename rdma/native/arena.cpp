@@ -25,7 +25,7 @@ class Arena::Block final : public Region {
   Block(std::shared_ptr<Arena> arena, size_t bytes)
       : arena_(std::move(arena)), span_(round_up(std::max<size_t>(bytes, 1), page_size())) {
     std::lock_guard lock(arena_->mutex_);
-    key_.id = ++arena_->last_id_;
+    key_.id = arena_->fresh_id();
     key_.size = bytes;
     key_.arena_offset = arena_->carve(span_);
     try {

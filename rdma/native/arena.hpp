@@ -19,6 +19,9 @@ class Arena : public std::enable_shared_from_this<Arena> {
   // Null if the region has gone.
   std::shared_ptr<Region> find(uint64_t id);
 
+  // For a region that lies elsewhere.
+  uint64_t fresh_id() { return ++last_id_; }
+
   int fd() const { return file_.get(); }
   void add_counters(Counters&);
   // Regions keep their contents from here on, even once dropped: peers may still be reading.
@@ -39,7 +42,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
   uint64_t file_bytes_ = 0;
   uint64_t committed_bytes_ = 0;
   uint64_t unchecked_bytes_ = 0;
-  uint64_t last_id_ = 0;
+  std::atomic<uint64_t> last_id_{0};
   std::map<uint64_t, uint64_t> free_;  // offset -> bytes; neighbours are merged
   std::unordered_map<uint64_t, std::weak_ptr<Region>> live_;
 };

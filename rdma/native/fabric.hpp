@@ -45,6 +45,8 @@ class Region {
   virtual ~Region() = default;
   // Backs the first `bytes` with memory, so that touching them cannot fail. Throws ResourceError.
   virtual void commit(size_t bytes) = 0;
+  // True for GPU memory (see Fabric::enroll_device), which host code must never dereference.
+  virtual bool on_device() const { return false; }
   std::byte* data() const { return data_; }
   size_t size() const { return key_.size; }
   const RegionKey& key() const { return key_; }
@@ -59,6 +61,8 @@ class Link {
  public:
   virtual ~Link() = default;
 
+  // "shm", "verbs" or "tcp".
+  virtual const char* transport() const = 0;
   // True if the peer's regions can be read in place, with `map`.
   virtual bool shares_memory() const { return false; }
   // A read-only view of a peer's region. Like a Region, it may outlive the fabric.
@@ -109,6 +113,12 @@ class Fabric {
   // A region for exchanges with `peers`, of which the first `committed` bytes are backed at once.
   virtual std::shared_ptr<Region> allocate(size_t bytes, size_t committed,
                                            const std::vector<int>& peers) = 0;
+
+  // A region over the caller's GPU memory, which it keeps alive. Only verbs links can write from
+  // or to it. `dmabuf_fd` stays the caller's; -1 registers the address instead (nvidia-peermem).
+  // A refusal, or a fabric without verbs, throws TransportError and harms nothing.
+  virtual std::shared_ptr<Region> enroll_device(std::shared_ptr<std::byte> memory, size_t bytes,
+                                                int dmabuf_fd) = 0;
 
   // Connects on first use, by either side, and queues until it has.
   virtual Link& link(int peer) = 0;

@@ -56,6 +56,14 @@ void check_write(const Region& source, size_t source_offset, const RegionKey& ta
   check_range("target", target_offset, bytes, target.size);
 }
 
+void check_host_write(const Region& source, size_t source_offset, const RegionKey& target,
+                      size_t target_offset, size_t bytes) {
+  if (source.on_device() || target.arena_offset == kOutsideArena) {
+    throw TransportError("only verbs can write from or to GPU memory");
+  }
+  check_write(source, source_offset, target, target_offset, bytes);
+}
+
 std::shared_ptr<std::byte> map_shared(int fd, uint64_t offset, size_t bytes, bool writable) {
   void* data = map_congruent(fd, offset, bytes, PROT_READ | (writable ? PROT_WRITE : 0));
   if (data == MAP_FAILED) throw_mapping_refused(bytes, errno);

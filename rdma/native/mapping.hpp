@@ -5,6 +5,9 @@
 
 namespace rdma {
 
+// The `arena_offset` in the key of GPU memory.
+inline constexpr uint64_t kOutsideArena = UINT64_MAX;
+
 size_t page_size();
 inline size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
@@ -16,6 +19,10 @@ inline bool within(uint64_t offset, uint64_t bytes, uint64_t size) {
 // Throws TransportError unless both ends of a write lie within their regions.
 void check_write(const Region& source, size_t source_offset, const RegionKey& target,
                  size_t target_offset, size_t bytes);
+
+// The same for a link that copies with the processor, which cannot reach GPU memory.
+void check_host_write(const Region& source, size_t source_offset, const RegionKey& target,
+                      size_t target_offset, size_t bytes);
 
 // Unmapped with its last reference. Throws ResourceError.
 std::shared_ptr<std::byte> map_shared(int fd, uint64_t offset, size_t bytes, bool writable);

@@ -62,6 +62,10 @@ Descriptor duplicate(int fd) { return {fcntl(fd, F_DUPFD_CLOEXEC, 0), "duplicate
 
 int region_buffer(PyObject* self, Py_buffer* view, int flags) {
   const Region& region = *nb::inst_ptr<Region>(self);
+  if (region.on_device()) {
+    PyErr_SetString(PyExc_BufferError, "this region is in GPU memory");
+    return -1;
+  }
   return PyBuffer_FillInfo(view, self, region.data(), region.size(), 0, flags);
 }
 
@@ -104,6 +108,7 @@ void bind_memory(nb::module_& module) {
 
 void bind_link(nb::module_& module) {
   nb::class_<Link>(module, "Link")
+      .def_prop_ro("transport", &Link::transport)
       .def_prop_ro("shares_memory", &Link::shares_memory)
       .def_prop_ro("backlog", &Link::backlog)
       .def(
@@ -139,6 +144,14 @@ void bind_fabric(nb::module_& module) {
       .def_prop_ro("fd", &Fabric::fd)
       .def_prop_ro("control_drained", &Fabric::control_drained)
       .def("allocate", &Fabric::allocate, "size"_a, "committed"_a, "peers"_a)
+      .def(
+          "enroll_device",
+          [](Fabric& self, uintptr_t address, size_t size, int dmabuf_fd) {
+            const std::shared_ptr<std::byte> borrowed(reinterpret_cast<std::byte*>(address),
+                                                      [](std::byte*) {});
+            return self.enroll_device(borrowed, size, dmabuf_fd);
+          },
+          "address"_a, "size"_a, "dmabuf_fd"_a = -1)
       .def("link", &Fabric::link, "peer"_a, nb::rv_policy::reference_internal)
       .def(
           "send_control",

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "rdma/native/device_region.hpp"
+
 namespace rdma {
 namespace {
 
@@ -116,6 +118,18 @@ std::shared_ptr<Region> Router::allocate(size_t bytes, size_t committed,
     if (peer != rank_) over_verbs |= other(peer).transport == verbs_.get();
   }
   return arena_->allocate(bytes, committed, over_verbs ? verbs_.get() : nullptr);
+}
+
+std::shared_ptr<Region> Router::enroll_device(std::shared_ptr<std::byte> memory, size_t bytes,
+                                              int dmabuf_fd) {
+  if (!is_open()) throw TransportError("cannot register GPU memory: the fabric is closed");
+  if (!verbs_) throw TransportError("cannot register GPU memory: no peer is reached over verbs");
+  try {
+    return std::make_shared<DeviceRegion>(std::move(memory), bytes, arena_->fresh_id(), *verbs_,
+                                          dmabuf_fd);
+  } catch (const ResourceError& error) {
+    throw TransportError(error.what());
+  }
 }
 
 // A closed stream drops what it is given, which is all that is left to do without a fabric.

@@ -23,6 +23,8 @@ class Router final : public Fabric {
   int size() const override { return static_cast<int>(peers_.size()); }
   std::shared_ptr<Region> allocate(size_t bytes, size_t committed,
                                    const std::vector<int>& peers) override;
+  std::shared_ptr<Region> enroll_device(std::shared_ptr<std::byte> memory, size_t bytes,
+                                        int dmabuf_fd) override;
   Link& link(int peer) override;
   void send_control(int peer, std::string_view message) override;
   void flush() override;

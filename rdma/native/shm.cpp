@@ -29,13 +29,14 @@ class ShmTransport::PeerLink final : public Link {
     prefault_for_writing(reinterpret_cast<std::byte*>(own_ring()), sizeof(NoticeRing));
   }
 
+  const char* transport() const override { return "shm"; }
   bool shares_memory() const override { return true; }
   std::shared_ptr<const std::byte> map(const RegionKey& key) override { return arena_.view(key); }
   size_t backlog() const override { return 0; }
 
   void write(const std::shared_ptr<Region>& source, size_t source_offset, const RegionKey& target,
              size_t target_offset, size_t bytes) override {
-    check_write(*source, source_offset, target, target_offset, bytes);
+    check_host_write(*source, source_offset, target, target_offset, bytes);
     if (!doorbell_) return;
     std::memcpy(arena_.writable(target) + target_offset, source->data() + source_offset, bytes);
     owner_.bytes_written_ += bytes;

@@ -39,7 +39,7 @@ bool Stream::prepare_to_queue() {
 
 void Stream::write(const std::shared_ptr<Region>& source, size_t source_offset,
                    const RegionKey& target, size_t target_offset, size_t bytes) {
-  check_write(*source, source_offset, target, target_offset, bytes);
+  check_host_write(*source, source_offset, target, target_offset, bytes);
   if (prepare_to_queue())
     outbox_.push_write(source, source_offset, target.id, target_offset, bytes);
 }

@@ -21,6 +21,7 @@ class Stream final : public Link {
  public:
   Stream(StreamGroup& group, int peer, Descriptor socket);
 
+  const char* transport() const override { return "tcp"; }
   void write(const std::shared_ptr<Region>& source, size_t source_offset, const RegionKey& target,
              size_t target_offset, size_t bytes) override;
   void notify(std::string_view notice, bool urgent) override;

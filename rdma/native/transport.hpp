@@ -21,6 +21,10 @@ class Transport {
   // Makes memory reachable and fills in this transport's part of its key. Dropping the returned
   // handle undoes that, on any thread and also after `close`.
   virtual std::shared_ptr<void> enroll(std::byte* data, RegionKey& key) = 0;
+  // The same for GPU memory.
+  virtual std::shared_ptr<void> enroll_device(std::byte* /*data*/, RegionKey&, int /*dmabuf_fd*/) {
+    throw TransportError("this transport cannot reach GPU memory");
+  }
 
   virtual Link& link(int peer) = 0;
   // The peer has gone: what is queued for it, now or later, is dropped.

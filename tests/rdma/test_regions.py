@@ -141,3 +141,18 @@ def test_the_tightest_cgroup_sets_the_headroom(tmp_path, groups, files, gib_left
     left, limit, _ = memory_headroom(str(tmp_path))
     assert left == gib_left * GIB
     assert named in limit
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_gpu_memory_is_refused_without_verbs(transport):
+    def body(me):
+        region, keys = me.shared_region(4096)
+        link = me.fabric.link(me.peer)
+        assert link.transport == transport
+        with pytest.raises(TransportError, match="no peer is reached over verbs"):
+            me.fabric.enroll_device(4096, 4096)
+        device_key = keys[me.peer][:16] + b"\xff" * 8 + keys[me.peer][24:]
+        with pytest.raises(TransportError, match="only verbs"):
+            link.write(region, 0, device_key, 0, 1)
+
+    run_connected(transport, 2, body)

@@ -20,6 +20,7 @@ class VerbsLink final : public Link {
   void write(const std::shared_ptr<Region>& source, size_t source_offset, const RegionKey& target,
              size_t target_offset, size_t bytes) override;
   void notify(std::string_view notice, bool urgent) override;
+  const char* transport() const override { return "verbs"; }
   size_t backlog() const override;
 
   // Makes the queue pairs and greets the peer, unless that has been done.
