@@ -3,12 +3,12 @@
 from collections import Counter
 
 import pytest
-from support.fake_sysfs import V1, FakeSysfs, roce_gids
 
 from rdma.device_choice import Seat
 from rdma.devices import read_pci_place
 from rdma.verbs import VerbsUnavailable, ack_timeout_exponent, place_rank
 from rdma.verbs_options import VerbsOptions
+from support.fake_sysfs import V1, FakeSysfs, roce_gids
 
 SOCKETS = [{*range(8), *range(16, 24)}, {*range(8, 16), *range(24, 32)}]
 ANYWHERE = range(32)
