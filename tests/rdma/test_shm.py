@@ -58,7 +58,7 @@ def test_a_key_beyond_the_peers_arena_is_refused():
     def body(me):
         region, keys = me.shared_region(4096)
         link = me.fabric.link(me.peer)
-        for size, offset in [(1 << 30, 0), (1, 1 << 30), (2, 2**64 - 1)]:
+        for size, offset in [(1 << 30, 0), (1, 1 << 30), (3, 2**64 - 2)]:
             key = struct.pack("<QQQ", 1, size, offset) + keys[me.peer][24:]
             with pytest.raises(TransportError, match="outside the peer's shared memory"):
                 link.map(key)
