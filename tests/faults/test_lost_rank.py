@@ -9,7 +9,16 @@ import pytest
 
 import ssp_coll
 from ssp_coll import PeerLostError
-from support.faults import assert_raised, block_in, die, settle, shm_and_tcp, steps, wait_until
+from support.faults import (
+    assert_raised,
+    block_everywhere,
+    block_in,
+    die,
+    settle,
+    shm_and_tcp,
+    steps,
+    wait_until,
+)
 from support.ranks import Job, Uncaught
 from support.usage import connections, is_running
 
@@ -64,22 +73,15 @@ def test_kill_on_verbs():
 
 
 @shm_and_tcp
-@pytest.mark.parametrize(
-    ("how", "places"),
-    [
-        ("kill", ("flush", "barrier", "first use", "request")),
-        ("exit 1", ("flush_all", "flush", "call", "broadcast")),
-    ],
-)
-def test_death_wherever_the_survivors_wait(transport, how, places):
-    survivors = [1, 2, 3, 4]
-    with Job(5, transport=transport) as job:
+@pytest.mark.parametrize("how", ["kill", "exit 1"])
+def test_death_wherever_the_survivors_wait(transport, how):
+    with Job(3, transport=transport) as job:
         job.run(steps, 3)
-        for rank, where in zip(survivors, places, strict=True):
-            job.submit(block_in, where, ranks=[rank])
+        job.submit(block_everywhere, ranks=[1])
+        job.submit(block_in, "flush_all", ranks=[2])
         settle()
         job.submit(die, how, ranks=[0])
-        assert_survivors_name(job, 0, survivors)
+        assert_survivors_name(job, 0, [1, 2])
 
 
 @shm_and_tcp

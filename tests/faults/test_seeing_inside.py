@@ -14,7 +14,7 @@ def has_line(text, *patterns):
 
 
 def shows_the_wait(text):
-    return has_line(text, "weights", r"\b4[12]\b", r"ranks? 2\b") and has_line(
+    return has_line(text, "weights", r"\b4[12]\b", r"ranks? (1, )?2\b") and has_line(
         text, "loss", r"\b17\b"
     )
 

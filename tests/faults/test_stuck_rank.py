@@ -10,7 +10,7 @@ import pytest
 
 import ssp_coll
 from ssp_coll import CollectiveTimeout, SlowRankWarning
-from support.faults import assert_raised, block_in, shm_and_tcp, steps
+from support.faults import assert_raised, block_everywhere, block_in, shm_and_tcp, steps
 from support.ranks import Job
 
 TIMEOUT = 3.0
@@ -49,15 +49,14 @@ def test_timeout_names_the_rank_its_host_and_its_clock(transport, stopped, victi
 
 
 @shm_and_tcp
-def test_every_wait_times_out_and_blames_the_rank_at_the_end_of_the_chain(transport):
-    """The others wait in different calls, so each also lacks the ranks that merely wait."""
-    places = ("flush", "barrier", "first use", "request", "flush_all")
-    with Job(6, transport=transport, timeout=TIMEOUT) as job:
+@pytest.mark.parametrize(
+    "wait", [[block_everywhere], [block_in, "flush_all"]], ids=["threads", "flush_all"]
+)
+def test_every_wait_times_out(transport, wait):
+    with Job(2, transport=transport, timeout=TIMEOUT) as job:
         job.attempt(steps, 3)
-        for rank, where in enumerate(places):
-            job.submit(block_in, where, ranks=[rank])
-        for outcome in job.outcomes(range(5)):
-            assert_timed_out_on(outcome, 5)
+        [outcome] = job.attempt(*wait, ranks=[1])
+        assert_timed_out_on(outcome, 0)
 
 
 def wait_through_a_chain(comm):

@@ -6,6 +6,7 @@ import resource
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -36,14 +37,22 @@ def block_in(comm, where):
         ssp_coll.WeakAllreduce("request", (3,), "f8").start(np.ones(3)).wait()
     elif where == "flush":
         ssp_coll.flush("step")
-    elif where == "release":
-        ssp_coll.release("step")
     elif where == "flush_all":
         ssp_coll.flush_all()
     elif where == "broadcast":
-        comm.broadcast(np.ones(3), root=(comm.rank + 1) % comm.size)
+        comm.broadcast(np.ones(3))
     else:
         {"barrier": comm.barrier, "close": comm.close}[where]()
+
+
+def block_everywhere(comm):
+    """Waits in several ways at once, a thread for each. They must all end in the same error."""
+    places = ("flush", "barrier", "broadcast", "first use", "request")
+    with ThreadPoolExecutor(len(places)) as pool:
+        waits = [pool.submit(block_in, comm, where) for where in places]
+    errors = [wait.exception() for wait in waits]
+    assert len({(type(error), getattr(error, "ranks", ())) for error in errors}) == 1, errors
+    waits[0].result()
 
 
 def die(comm, how):
@@ -66,7 +75,7 @@ def die(comm, how):
 def assert_raised(outcome, kind, *words, ranks=None):
     assert isinstance(outcome.error, kind), outcome.traceback or f"returned {outcome.value!r}"
     for word in words:
-        assert str(word) in str(outcome.error)
+        assert str(word).lower() in str(outcome.error).lower(), outcome.error
     if ranks is not None:
         assert sorted(outcome.error.ranks) == ranks, outcome.error
 

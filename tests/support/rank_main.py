@@ -24,7 +24,7 @@ def load(path):
     return sys.modules[name]
 
 
-def attempt(function, *args, **kwargs):
+def attempt(function, /, *args, **kwargs):
     """The fields of an Outcome."""
     fields = {"warnings": [], "began": time.monotonic()}
     warnings.showwarning = lambda warning, *_: fields["warnings"].append(
@@ -38,8 +38,7 @@ def attempt(function, *args, **kwargs):
         if type(error).__name__ == "Uncaught":
             raise
         fields["finished"] = time.monotonic()
-        # pytest's own exceptions cannot be pickled.
-        portable = type(error).__module__ in ("builtins", "ssp_coll")
+        portable = isinstance(error, (Exception, KeyboardInterrupt))  # pytest's own do not pickle
         fields["error"] = error if portable else AssertionError(repr(error))
         fields["traceback"] = traceback.format_exc()
     return {"finished": time.monotonic(), **fields}

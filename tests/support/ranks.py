@@ -12,6 +12,7 @@ A test that only has to pass on every rank can use `on_ranks`, which shares jobs
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import inspect
 import itertools
@@ -31,6 +32,7 @@ import pytest
 
 from support.manual_job import rank_environments
 
+PR_SET_PDEATHSIG = 1
 RANK_MAIN = Path(__file__).with_name("rank_main.py")
 DEADLINE = 120.0  # for any one step; below the timeout of a test, so that ranks' output is shown
 
@@ -49,6 +51,12 @@ class Outcome:
     warnings: list[tuple[float, Warning]] = field(default_factory=list)
     began: float = 0.0
     finished: float = 0.0
+
+
+def _detach():
+    """Gives a process a group of its own, and has it killed if the tests are."""
+    os.setsid()
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 class Job:
@@ -91,17 +99,17 @@ class Job:
             print(self._all_output(), file=sys.stderr)
         self.close()
 
-    def run(self, function, *args, ranks=None, **kwargs):
+    def run(self, function, /, *args, ranks=None, **kwargs):
         """Each rank's value. An error or a warning on any rank fails the test."""
         self.submit(function, *args, ranks=ranks, **kwargs)
         return self.values(ranks)
 
-    def attempt(self, function, *args, ranks=None, **kwargs):
+    def attempt(self, function, /, *args, ranks=None, **kwargs):
         """Each rank's Outcome."""
         self.submit(function, *args, ranks=ranks, **kwargs)
         return self.outcomes(ranks)
 
-    def submit(self, function, *args, ranks=None, **kwargs):
+    def submit(self, function, /, *args, ranks=None, **kwargs):
         path = inspect.getfile(inspect.unwrap(function))
         for rank in self._chosen(ranks):
             self._links[rank].send((path, function.__name__, args, kwargs))
@@ -179,7 +187,7 @@ class Job:
         environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", **variables}
         with Path(self._folder.name, f"{len(self.processes)}.log").open("w") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            process = subprocess.Popen(command, env=environment, start_new_session=True, **streams)
+            process = subprocess.Popen(command, env=environment, preexec_fn=_detach, **streams)
         self.processes.append(process)
 
     def _arrivals(self, ranks):
