@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -144,6 +145,21 @@ def test_compare_runs_mpi_and_three_bounds_then_resumes(mf):
     assert Path("report/report.html").exists()
     again = mf(*command)
     assert "epoch 3/3" not in again.stderr and again.stdout == first.stdout
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_whole_sweep_quietly(number):
+    command = "ssp-run mf compare -n 2 --sync ssp --epochs 4 --straggler fixed:0:200"
+    with subprocess.Popen(
+        command.split(),
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        assert any("epoch 1/4" in line for line in process.stderr)
+        process.send_signal(number)
+        rest = process.stderr.read()
+    assert process.returncode == 128 + number and "[2/3]" not in rest and "Traceback" not in rest
 
 
 def test_without_the_extra_help_works_and_mf_says_what_to_install():

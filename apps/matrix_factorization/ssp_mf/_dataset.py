@@ -21,7 +21,7 @@ from ssp_mf._data.columns import Wanted
 from ssp_mf._data.download import locate
 from ssp_mf._data.ratings import Ratings, last_of_each_pair, positions
 from ssp_mf._data.read import read
-from ssp_mf._records import UNKNOWN, Indices, Records, Scale, as_bytes, pack, squared_error
+from ssp_mf._records import UNKNOWN, Indices, Records, Scale, as_bytes, pack, select, squared_error
 
 _GENERATED_RATINGS = 100_000
 _HELD_OUT_ONE_IN = 10
@@ -111,7 +111,9 @@ def _hold_out(ratings: Ratings, seed: int, name: str) -> tuple[Ratings, Ratings]
     held = np.arange(count, dtype=np.uint32) < max(1, count // _HELD_OUT_ONE_IN)
     np.random.default_rng(seed).shuffle(held)
     ids = ratings.user_ids, ratings.item_ids
-    return Ratings(ratings.records[~held], *ids), Ratings(ratings.records[held], *ids)
+    return Ratings(select(ratings.records, ~held), *ids), Ratings(
+        select(ratings.records, held), *ids
+    )
 
 
 def _distinct(ratings: Ratings) -> tuple[Ratings, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,6 +65,12 @@ class RankReport:
     transport: str
     algorithm: str
     staleness_histogram: dict[str, int]
+
+
+def peak_memory_bytes() -> int:
+    # getrusage would also count the parent's memory from before exec.
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(peak[1]) if peak else 0
 
 
 class JobFolder:

@@ -30,6 +30,11 @@ def as_bytes(records: Records) -> NDArray[np.uint8]:
     return records.view(np.uint8).reshape(-1, RECORD.itemsize)
 
 
+def select(records: Records, mask: NDArray[np.bool_]) -> Records:
+    # NumPy copies plain bytes several times faster than fields.
+    return records.view(f"V{RECORD.itemsize}")[mask].view(RECORD)
+
+
 @dataclass(frozen=True)
 class Scale:
     """A rating is `mean + unit * estimate`, clipped to the range seen in training."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -22,11 +23,10 @@ from ssp_mf._dataset import Dataset, assign_users
 from ssp_mf._files import scratch_folder
 from ssp_mf._job import Job, JobFolder, RankReport, Share
 from ssp_mf._model import Epoch, Model
-from ssp_mf._records import UNKNOWN, Floats, Indices, Records
+from ssp_mf._records import UNKNOWN, Floats, Indices, Records, select
 
 _INITIAL_DEVIATION = 0.1
 _FOLLOW_SECONDS = 0.25
-_INTERRUPTED = 130
 _BATCH_SYSTEMS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE")
 
 
@@ -70,7 +70,7 @@ class Run:
     checkpoint: Path | None = None
 
     def execute(self) -> Result:
-        """Raises `KeyboardInterrupt` if the ranks were interrupted."""
+        """A signal that stopped the ranks also stops this process, and so a sweep."""
         self._result = Result(history=list(self.resumed.history) if self.resumed else [])
         self._owners = assign_users(self.data.user_counts, self.job.ranks)
         ended = threading.Event()
@@ -85,8 +85,10 @@ class Run:
                 finally:
                     ended.set()
                 follower.result()
-            if status == _INTERRUPTED:
+            if status == 128 + signal.SIGINT:
                 raise KeyboardInterrupt
+            if status - 128 in (signal.SIGTERM, signal.SIGHUP):
+                sys.exit(status)
             if not self.options.dry_run:
                 self._conclude(status)
         return self._result
@@ -122,8 +124,8 @@ class Run:
             owned = owners == rank
             # The extra last entry is where UNKNOWN, as an index, points.
             numbers = np.append(np.cumsum(owned) - 1, UNKNOWN).astype(np.int32)
-            train = _with_users(data.train[train_owners == rank], numbers)
-            test = _with_users(data.test[test_owners == rank], numbers)
+            train = _with_users(select(data.train, train_owners == rank), numbers)
+            test = _with_users(select(data.test, test_owners == rank), numbers)
             self._folder.put_share(rank, Share(train, test, users[owned]))
 
     def _follow(self, ended: threading.Event) -> None:

@@ -13,10 +13,9 @@ from ssp_coll import UsageError
 from ssp_coll.launch import LaunchOptions
 from ssp_mf._dataset import Dataset
 from ssp_mf._files import replacing
-from ssp_mf._job import Job
+from ssp_mf._job import Job, peak_memory_bytes
 from ssp_mf._model import Epoch, Model
 from ssp_mf._run import Result, Run
-from ssp_mf._worker import peak_memory_bytes
 
 _FORMAT_VERSION = 1
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import re
+import signal
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
 
+from ssp_coll import SspError
 from ssp_coll.experiments import Straggler
 from ssp_mf import _sgd
 from ssp_mf._exchange import Exchange, Stopwatch, connect
-from ssp_mf._job import Job, JobFolder, Progress, RankReport
+from ssp_mf._job import Job, JobFolder, Progress, RankReport, peak_memory_bytes
 from ssp_mf._records import UNKNOWN, Floats, Records, Scale, as_bytes, squared_error
 
 # Training has diverged when a clock's error is this many times the width of the rating scale.
@@ -118,18 +119,16 @@ class _Trainer:
             self.exchange.comm.barrier()
 
 
-def peak_memory_bytes() -> int:
-    # getrusage would also count the parent's memory from before exec.
-    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return 1024 * int(peak[1]) if peak else 0
-
-
 def main(path: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback from every rank.
     folder = JobFolder(Path(path))
-    job, scale = folder.job()
-    items: Floats = np.pad(folder.array("items"), ((0, 1), (0, 0)))
-    with connect(job, items) as exchange, np.errstate(over="ignore", invalid="ignore"):
-        _Trainer(folder, job, scale, exchange).run()
+    try:
+        job, scale = folder.job()
+        items: Floats = np.pad(folder.array("items"), ((0, 1), (0, 0)))
+        with connect(job, items) as exchange, np.errstate(over="ignore", invalid="ignore"):
+            _Trainer(folder, job, scale, exchange).run()
+    except SspError as error:
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from ssp_mf._data.ratings import BadFile, excerpt
 
@@ -33,10 +34,14 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
+@cache
+def _spellings(words: str) -> set[str]:
+    return {form for w in words.split() for form in (w, f"{w}id", f"id{w}", f"{w}idx")}
+
+
 def _matches(role: int, header: Sequence[str]) -> list[int]:
     for words in _NAMES[role]:
-        spellings = {form for w in words.split() for form in (w, f"{w}id", f"id{w}", f"{w}idx")}
-        if found := [n for n, name in enumerate(header) if _plain(name) in spellings]:
+        if found := [n for n, name in enumerate(header) if _plain(name) in _spellings(words)]:
             return found
     return []
 
