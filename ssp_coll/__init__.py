@@ -17,8 +17,8 @@ from ssp_coll._errors import (
     UsageError,
 )
 from ssp_coll._probe import record
+from ssp_coll._request import Request
 from ssp_coll._stats import Stats
-from ssp_coll._stream import Request
 
 __version__ = "0.1.0"
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from ssp_coll import _arrays, _communicator, _flushing
+from ssp_coll import _arrays, _communicator, _cuda, _flushing
 from ssp_coll._communicator import Communicator, session_of
 from ssp_coll._errors import UsageError
 from ssp_coll._member import Member
+from ssp_coll._places import HOST, current_gpu
+from ssp_coll._request import Request
 from ssp_coll._session import Session
 from ssp_coll._signature import Signature, check_name, make_signature
 from ssp_coll._stats import Stats
-from ssp_coll._stream import Request, Stream
+from ssp_coll._stream import Stream, view_argument
 
 
 def weak_allreduce(
@@ -38,7 +40,7 @@ def weak_allreduce(
     except (AttributeError, KeyError, TypeError, ValueError):
         known = False
     if not known:
-        stream = _stream_for(session_of(comm), x, name, staleness, op, delivery, algorithm)
+        stream = _stream_for(session_of(comm), x, out, name, staleness, op, delivery, algorithm)
     return stream.call(x, out)
 
 
@@ -69,7 +71,11 @@ def release(name: str, *, comm: Communicator | None = None) -> None:
 
 
 class WeakAllreduce:
-    """A name with its signature fixed ahead of the first call. See `weak_allreduce`."""
+    """A name with its signature fixed ahead of the first call. See `weak_allreduce`.
+
+    Its memory is where its first contribution is, on the host or on a GPU. To have `buffer()` give
+    GPU memory before then, pass `device="cuda"`, which means the current GPU.
+    """
 
     __module__ = "ssp_coll"
 
@@ -84,8 +90,11 @@ class WeakAllreduce:
         delivery: str | None = None,
         algorithm: str = "auto",
         comm: Communicator | None = None,
+        device: str | None = None,
     ) -> None:
         check_name(name)
+        if device not in (None, "cpu", "cuda"):
+            raise UsageError(f"device={device!r} is unknown", fix="Use 'cpu', 'cuda' or None.")
         signature = make_signature(shape, dtype, op, staleness, delivery, algorithm)
         session = session_of(comm)
         session.check_open()
@@ -95,8 +104,10 @@ class WeakAllreduce:
                     f"The name {name!r} is already in use",
                     fix="Give each quantity its own name, or close the earlier one on every rank.",
                 )
-            kind = _arrays.kind_named(type(dtype).__module__)
-            self._stream = _open(session, name, signature, kind)
+            form = "torch" if type(dtype).__module__ == "torch" else "array"
+            kind = _arrays.Kind(form, current_gpu() if device == "cuda" else HOST)
+            undecided = device is None and _cuda.in_use()
+            self._stream = _open(session, name, signature, kind, follow_first_call=undecided)
 
     def __call__(self, x: Any, out: Any = None) -> Any:
         """Contributes `x` and returns the result, in `out` if that is given. `out` may be `x`."""
@@ -140,7 +151,14 @@ def _member(session: Session, name: str) -> Member:
 
 
 def _stream_for(
-    session: Session, x: Any, name: str, staleness: Any, op: Any, delivery: Any, algorithm: Any
+    session: Session,
+    x: Any,
+    out: Any,
+    name: str,
+    staleness: Any,
+    op: Any,
+    delivery: Any,
+    algorithm: Any,
 ) -> Stream:
     check_name(name)
     session.check_open()
@@ -152,13 +170,24 @@ def _stream_for(
             array, dtype, kind = _arrays.view(x)
             shape = array.shape
         signature = make_signature(shape, dtype, op, staleness, delivery, algorithm)
+        if out is not None:  # Checked now, so that a refused first call leaves the name unused.
+            view_argument(out, "out", signature, repr(name))
         stream = _open(session, name, signature, kind)
         stream.arguments = (staleness, op, delivery, algorithm)
     return stream
 
 
-def _open(session: Session, name: str, signature: Signature, kind: _arrays.Kind) -> Stream:
-    stream = session.members.get(name) or Stream(session, name, signature, kind)
+def _open(
+    session: Session,
+    name: str,
+    signature: Signature,
+    kind: _arrays.Kind,
+    *,
+    follow_first_call: bool = False,
+) -> Stream:
+    stream = session.members.get(name) or Stream(
+        session, name, signature, kind, follow_first_call=follow_first_call
+    )
     if not isinstance(stream, Stream):
         raise UsageError(f"The name {name!r} belongs to a table", code="E102")
     changes = [

@@ -1,79 +1,66 @@
-"""Views whatever users pass as a NumPy array, and gives results back in the same kind."""
+"""Views whatever users pass as a NumPy or CuPy array, and gives results back in the same kind."""
 
 from __future__ import annotations
 
 import sys
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ssp_coll import _cuda
 from ssp_coll._errors import UsageError
+from ssp_coll._places import HOST, Place, current_gpu, place_of
 
 Array = np.ndarray[Any, Any]
 
 _NUMBER_DTYPES = {int: "int64", float: "float64", complex: "complex128"}
+_DLPACK_CUDA = (2, 13)  # device and managed memory
 
 
+@dataclass(frozen=True)
 class Kind:
-    """NumPy arrays, and the base of the other kinds."""
+    """What a caller passed: an "array", a NumPy "scalar", a Python "number" or a "torch" tensor."""
 
-    name = "numpy"
+    form: str = "array"
+    place: Place = HOST
+    library: Any = None
+    """For an array of another library that follows the array API, that library."""
 
-    def wrap(self, array: Array, dtype: str) -> Any:
-        """Gives `array`, which is in `storage_dtype(dtype)`, this kind."""
-        if dtype != "bfloat16":
-            return array
-        try:
-            import ml_dtypes
-        except ImportError:  # NumPy alone has no bfloat16, and float32 holds each value exactly.
-            return (array.astype(np.uint32) << 16).view(np.float32)
-        return array.view(ml_dtypes.bfloat16)
+    @property
+    def name(self) -> str:
+        return self.form if self.place is HOST else f"{self.form} on gpu"
 
-
-class _Scalar(Kind):
-    name = "scalar"
-
-    def wrap(self, array: Array, dtype: str) -> Any:
-        return super().wrap(array, dtype)[()]
-
-
-class _Number(Kind):
-    name = "number"
-
-    def wrap(self, array: Array, dtype: str) -> Any:
-        wrapped = super().wrap(array, dtype)
-        return wrapped.item() if array.ndim == 0 else wrapped
-
-
-class _Tensor(Kind):
-    name = "torch"
-
-    def wrap(self, array: Array, dtype: str) -> Any:
-        torch = sys.modules["torch"]
+    def wrap(self, array: Any, dtype: str) -> Any:
+        """Gives `array`, which is in `storage_dtype(dtype)` and in any place, this kind."""
+        if place_of(array) != self.place:
+            array = self.place.copy(array)
+            self.place.finish()
+        if self.form == "torch":
+            return _as_tensor(array, dtype)
         if dtype == "bfloat16":
-            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(array)
+            array = _as_bfloat16(array)
+        if self.library:
+            return self.library.from_dlpack(array)
+        if self.form == "array" or array.ndim > 0:
+            return array
+        return array.item() if self.form == "number" else array[()]
 
 
-class _Dlpack(Kind):
-    """Another library's array. It comes back as such if the library follows the array API."""
-
-    def __init__(self, x: Any) -> None:
-        self._library = x.__array_namespace__() if hasattr(x, "__array_namespace__") else np
-
-    def wrap(self, array: Array, dtype: str) -> Any:
-        return self._library.from_dlpack(array)
-
-
-NUMPY, _SCALAR, NUMBER, _TENSOR = Kind(), _Scalar(), _Number(), _Tensor()
+NUMPY, _SCALAR, _NUMBER = Kind(), Kind("scalar"), Kind("number")
 
 
 class View(NamedTuple):
     """The caller's memory, in any layout."""
 
-    array: Array
+    array: Any
     dtype: str
     kind: Kind
+
+    @property
+    def writable(self) -> bool:
+        is_array = self.kind.form in ("array", "torch")
+        return is_array and (self.kind.place is not HOST or self.array.flags.writeable)
 
 
 def storage_dtype(dtype: str) -> np.dtype[Any]:
@@ -82,38 +69,43 @@ def storage_dtype(dtype: str) -> np.dtype[Any]:
 
 def kind_named(name: str) -> Kind:
     """The nearest that this process has to a kind that a peer or a dtype suggests."""
-    if name == _TENSOR.name and "torch" in sys.modules:
-        return _TENSOR
-    return {_SCALAR.name: _SCALAR, NUMBER.name: NUMBER}.get(name, NUMPY)
+    form, _, on_gpu = name.partition(" ")
+    known = form in ("scalar", "number") or (form == "torch" and "torch" in sys.modules)
+    has_gpu = on_gpu and _cuda.in_use() and _cuda.report()["gpus"]
+    return Kind(form if known else "array", current_gpu() if has_gpu else HOST)
 
 
 def view(x: Any, argument: str = "x") -> View:
     if isinstance(x, np.ndarray):
         if hasattr(x, "mask"):
             raise UsageError(f"{argument} is a masked array", fix="Pass x.filled(value).")
-        return _view_numpy(np.asarray(x), NUMPY)
+        return _view_array(np.asarray(x), NUMPY)
     if isinstance(x, np.generic):
-        return _view_numpy(np.asarray(x), _SCALAR)
+        return _view_array(np.asarray(x), _SCALAR)
     if isinstance(x, int | float | complex):
         return view_number(x, "bool" if isinstance(x, bool) else None)
-    if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
-        return _view_tensor(torch, x, argument)
+    if (cupy := sys.modules.get("cupy")) and isinstance(x, cupy.ndarray):
+        return _view_array(x, Kind("array", place_of(x)))
     if not hasattr(x, "__dlpack__"):
         raise UsageError(
             f"{argument} must be an array or a number, not {type(x).__name__}",
             fix="Convert it with numpy.asarray.",
         )
     try:
-        return _view_numpy(np.from_dlpack(x), _Dlpack(x))
+        if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
+            return _view_tensor(torch, x)
+        array = _from_dlpack(x)
     except (BufferError, RuntimeError, TypeError) as error:
         raise UsageError(f"{argument} cannot be read through DLPack: {error}") from None
+    library = x.__array_namespace__() if hasattr(x, "__array_namespace__") else None
+    return _view_array(array, Kind("array", place_of(array), library))
 
 
 def view_number(x: complex, dtype: str | None) -> View:
     """A Python number in `dtype`, or else in the widest dtype of its type."""
     dtype = dtype or next(name for kind, name in _NUMBER_DTYPES.items() if isinstance(x, kind))
     try:
-        return View(np.array(x, dtype), dtype, NUMBER)
+        return View(np.array(x, dtype), dtype, _NUMBER)
     except OverflowError:
         raise UsageError(f"{x} does not fit in {dtype}", fix="Pass a float.") from None
 
@@ -125,29 +117,38 @@ def fits(x: object, dtype: str) -> bool:
     return bool(np.can_cast(_NUMBER_DTYPES[type(x)], dtype, "same_kind"))
 
 
-def is_plain(array: Array) -> bool:
-    """Whether the engine can use the array's memory as it is."""
-    return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
-
-
-def plain(array: Array) -> Array:
-    return array if is_plain(array) else np.array(array, array.dtype.newbyteorder("="), order="C")
-
-
-def address(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
-
-
-def _view_numpy(array: Array, kind: Kind) -> View:
+def _view_array(array: Any, kind: Kind) -> View:
     name = array.dtype.name
     return View(array.view(np.uint16) if name == "bfloat16" else array, name, kind)
 
 
-def _view_tensor(torch: Any, x: Any, argument: str) -> View:
+def _from_dlpack(x: Any) -> Any:
+    on_gpu = hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _DLPACK_CUDA
+    # The producer makes CuPy's current stream wait for its own.
+    return (_cuda.require_cupy() if on_gpu else np).from_dlpack(x)
+
+
+def _view_tensor(torch: Any, x: Any) -> View:
     x = x.detach().resolve_conj().resolve_neg()
+    is_bfloat16 = x.dtype == torch.bfloat16
+    if is_bfloat16:
+        x = x.view(torch.int16)
+    array = _from_dlpack(x) if x.is_cuda else x.numpy()
+    kind = Kind("torch", place_of(array))
+    return (
+        View(array.view(np.uint16), "bfloat16", kind) if is_bfloat16 else _view_array(array, kind)
+    )
+
+
+def _as_tensor(array: Any, dtype: str) -> Any:
+    torch = sys.modules["torch"]
+    share = torch.from_numpy if isinstance(array, np.ndarray) else torch.from_dlpack
+    return share(array.view(np.int16)).view(torch.bfloat16) if dtype == "bfloat16" else share(array)
+
+
+def _as_bfloat16(array: Any) -> Any:
     try:
-        if x.dtype == torch.bfloat16:
-            return View(x.view(torch.int16).numpy().view(np.uint16), "bfloat16", _TENSOR)
-        return _view_numpy(x.numpy(), _TENSOR)
-    except (RuntimeError, TypeError) as error:
-        raise UsageError(f"{argument} is a tensor that cannot be read: {error}") from None
+        import ml_dtypes
+    except ImportError:  # NumPy alone has no bfloat16, and float32 holds each value exactly.
+        return (array.astype(np.uint32) << 16).view(np.float32)
+    return array.view(ml_dtypes.bfloat16)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ssp_coll import _arrays
 from ssp_coll._errors import MismatchError, UsageError
+from ssp_coll._places import HOST
 from ssp_coll._session import Session
 from ssp_coll._signature import Signature, check_integer
 from ssp_coll._stream import Stream
@@ -32,7 +33,7 @@ def broadcast(session: Session, x: Any, root: Any) -> Any:
     header = np.zeros(_HEADER_WORDS, np.int64)
     header[:3] = 1, root, root * root
     if is_root and given:
-        result = np.array(_arrays.plain(given.array))
+        result = HOST.copy(given.array)
         _write_header(header, given, result)
 
     header = _stream(session, "broadcast", _HEADER_WORDS).call(header, None)

@@ -7,8 +7,9 @@ from typing import Any
 
 from ssp_coll._diagnosis import EVERY_KEY
 from ssp_coll._errors import UsageError
+from ssp_coll._request import Request
 from ssp_coll._session import Session
-from ssp_coll._stream import Request, Stream
+from ssp_coll._stream import Stream
 from ssp_coll._waiting import Goal, wait
 
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import rdma
-from ssp_coll import _engine, _probe
+from ssp_coll import _cuda, _engine, _probe
 from ssp_coll._errors import (
     MismatchError,
     PeerLostError,
@@ -30,7 +30,8 @@ if TYPE_CHECKING:
     from ssp_coll._settings import Settings
 
 # By the native Failure::Kind.
-_FAILURES = (PeerLostError, TransportError, ResourceError, SspError)
+_FAILURES = (PeerLostError, TransportError, ResourceError, SspError, TransportError)
+_GPU_FAILURE = 4
 
 
 @contextmanager
@@ -89,6 +90,7 @@ class Session:
                 timeout=timeout,
                 verbs=settings.verbs,
                 allgather=job.allgather,
+                gpu_pci=_cuda.take_gpu(job.local_rank, wants_nic=job.local_size < job.size),
             )
             self.driver = _engine.start(
                 connection.fabric,
@@ -142,7 +144,7 @@ class Session:
             message = f"The link between {self.who(rank)} and {self.who(witness)} failed: {reason}"
             ranks = [rank, witness]
         self.failure_raised = True
-        raise self.fatal(error(message, ranks=ranks))
+        raise self.fatal(error(message, ranks=ranks, code="E303" if kind == _GPU_FAILURE else ""))
 
     def fatal(self, error: SspError) -> SspError:
         """Prints this rank's state, once, as evidence for an error that is about to be raised."""

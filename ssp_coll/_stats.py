@@ -29,3 +29,5 @@ class Stats:
     """The one in use, never "auto"."""
     memory_bytes: int
     """Registered memory that the name holds."""
+    gpu_path: str | None = None
+    """For a name in GPU memory, how its data reaches the peers, and why if that is slow."""

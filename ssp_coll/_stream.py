@@ -6,26 +6,44 @@ import json
 import math
 import warnings
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
-
-import numpy as np
 
 from ssp_coll import _arrays, _engine
 from ssp_coll._arrays import Array, Kind, View
 from ssp_coll._errors import ResourceError, UnwaitedRequestWarning, UsageError
 from ssp_coll._member import Member
+from ssp_coll._places import HOST, Gpu, Place
+from ssp_coll._request import Request
 from ssp_coll._session import Session, fabric_errors
 from ssp_coll._signature import Signature, native_spec
 from ssp_coll._waiting import Goal, wait
 
-# The native Refusal.
-_BUSY, _HALTED, _SPENT_BUFFER, _BUFFER_AS_OUT = 1, 2, 3, 4
+# The native Refusal and GpuDirect.
+_HALTED, _SPENT_BUFFER = 2, 3
+_GPUDIRECT = ("auto", "require", "off")
 _MAX_BYTES = 2**48
 
 
-class Stream(Member):
-    channel: _engine.Allreduce
+def view_argument(value: Any, argument: str, signature: Signature, label: str) -> View:
+    """`argument` is "x" or "out"."""
+    shape, dtype = signature.shape, signature.dtype
+    if _arrays.fits(value, dtype):
+        given = _arrays.view_number(value, dtype)
+    else:
+        given = _arrays.view(value, argument)
+    if (given.array.shape, given.dtype) != (shape, dtype):
+        raise UsageError(
+            f"{argument} has shape {given.array.shape} and dtype {given.dtype}, but "
+            f"{label} has shape {shape} and dtype {dtype}",
+            code="E102" if argument == "x" else "E101",
+        )
+    if argument == "out" and not given.writable:
+        raise UsageError("out must be a writable array")
+    return given
 
+
+class Stream(Member):
     def __init__(
         self,
         session: Session,
@@ -34,9 +52,13 @@ class Stream(Member):
         kind: Kind,
         *,
         builtin: bool = False,
+        follow_first_call: bool = False,
     ) -> None:
-        """The caller holds `session.lock`."""
-        from ssp_coll._plans import choose_algorithm, program
+        """Its memory goes to the place of `kind`, or of the first contribution.
+
+        The caller holds `session.lock`.
+        """
+        from ssp_coll._plans import choose_algorithm
 
         super().__init__(session, name, {"kind": "allreduce", **signature._asdict()}, builtin)
         self.signature = signature
@@ -48,28 +70,63 @@ class Stream(Member):
         """Whether the program has opened the name, and not just a flush."""
         self._storage = _arrays.storage_dtype(signature.dtype)
         self._orphaned = False
+        self._place: Place = HOST
+        self._fast_call: Callable[[Any, Any], Any] = lambda x, out: None
 
-        shape, dtype, op, staleness, delivery, algorithm = signature
-        count, stale = math.prod(shape), staleness > 0
-        nbytes = count * self._storage.itemsize
+        nbytes = math.prod(signature.shape) * self._storage.itemsize
         if nbytes > _MAX_BYTES:
             raise ResourceError(f"{self.label} would need {nbytes} bytes", ranks=[session.rank])
-        if algorithm == "auto":
-            shared = "shm" in session.transport
-            algorithm = choose_algorithm(nbytes, session.layout, stale=stale, shared_memory=shared)
-        self.algorithm = algorithm
-        with fabric_errors(session.rank):
-            self.channel = _engine.Allreduce(
+        self.algorithm = signature.algorithm
+        if self.algorithm == "auto":
+            self.algorithm = choose_algorithm(
+                nbytes,
+                session.layout,
+                stale=signature.staleness > 0,
+                shared_memory="shm" in session.transport,
+            )
+        if not follow_first_call:
+            self._open(kind)
+        self.register()
+
+    @cached_property
+    def channel(self) -> _engine.Allreduce:  # type: ignore[override]
+        return self._open(self.kind)
+
+    def _open(self, kind: Kind) -> _engine.Allreduce:
+        """Allocates the name's memory and tells the peers, unless that has been done."""
+        from ssp_coll._plans import program
+
+        session = self.session
+        shape, dtype, op, staleness, delivery, _ = self.signature
+        with session.lock, fabric_errors(session.rank):
+            if "channel" in vars(self):
+                return self.channel
+            self.channel = channel = _engine.Allreduce(
                 session.driver,
                 self.identity(kind=kind.name),
-                program(algorithm, session.rank, session.layout, count, stale=stale),
+                program(
+                    self.algorithm,
+                    session.rank,
+                    session.layout,
+                    math.prod(shape),
+                    stale=staleness > 0,
+                ),
                 native_spec(dtype, op, staleness, delivery),
                 shape,
+                self._gpu_options(kind.place.index) if isinstance(kind.place, Gpu) else None,
             )
-        self._fast_call = self.channel.call
-        if dtype != "bfloat16" and not session.probe:
-            self.channel.set_fast_dtype(self._storage)
-        self.register()
+            self._place = kind.place
+        self._fast_call = channel.call
+        if kind.place is HOST and dtype != "bfloat16" and not session.probe:
+            channel.set_fast_dtype(self._storage)
+        return channel
+
+    def _gpu_options(self, gpu: int) -> tuple[int, list[int], int]:
+        from ssp_coll._cuda import kernels
+
+        code = kernels.source(self.signature.dtype, self.signature.op, self.signature.delivery)
+        handles = [function.ptr for function in kernels.load(code, gpu)]
+        return gpu, handles, _GPUDIRECT.index(self.session.settings.gpudirect)
 
     @classmethod
     def adopt(
@@ -95,29 +152,32 @@ class Stream(Member):
 
     def start(self, x: Any, out: Any) -> Request:
         self.check_usable()
-        given = self._view(x, "x")
-        source = _arrays.plain(given.array)
+        given = view_argument(x, "x", self.signature, self.label)
+        channel = vars(self).get("channel") or self._open(given.kind)
+        place = self._place
+        source = place.plain(given.array)
         target, finish = self._prepare_result(given.kind, out)
-        if np.may_share_memory(source, target) and _arrays.address(source) != _arrays.address(
-            target
-        ):
-            source = source.copy()
+        if 0 < abs(place.address(source) - place.address(target)) < source.nbytes:
+            source = place.copy(source)
+        place.finish()
         if self.session.probe and not self.builtin:
             self.session.probe.before_call(self.name)
-        self._begin(self.channel.begin, _arrays.address(source), _arrays.address(target), target)
+        self._begin(channel.begin, place.address(source), place.address(target), target)
         self.kind = given.kind
         return Request(self, finish)
 
     def abstain(self, out: Array) -> None:
         """A blocking call, at staleness 0, to which this rank contributes nothing."""
         self.check_usable()
-        self._begin(self.channel.begin, 0, _arrays.address(out), out)
+        self._begin(self.channel.begin, 0, HOST.address(out), out)
         Request(self, lambda: None).wait()
 
     def start_flush(self, *, one_name: bool) -> Request:
         self.check_usable()
+        begin = self.channel.begin_flush
         target, finish = self._prepare_result(self.kind, None)
-        self._begin(self.channel.begin_flush, _arrays.address(target), target, one_name)
+        self._place.finish()
+        self._begin(begin, self._place.address(target), target, one_name)
 
         def finish_flush() -> Any:
             with self.session.lock:
@@ -129,11 +189,15 @@ class Stream(Member):
     def buffer(self) -> Any:
         self.check_usable()
         with fabric_errors(self.session.rank):
-            lent = self.channel.lend(self._storage)
-        if lent is None:
-            lent = np.empty(self.signature.shape, self._storage)
-        kind = self.kind if self.kind.name == "torch" else _arrays.NUMPY
-        return kind.wrap(lent, self.signature.dtype)
+            lent = self.channel.lend()
+        place, shape = self._place, self.signature.shape
+        array = (
+            place.array_at(*lent, shape, self._storage)
+            if lent
+            else place.empty(shape, self._storage)
+        )
+        form = "torch" if self.kind.form == "torch" else "array"
+        return Kind(form, place).wrap(array, self.signature.dtype)
 
     def check_idle(self) -> None:
         if self._orphaned and self.channel.test():
@@ -160,9 +224,9 @@ class Stream(Member):
             self._warn_unwaited()
 
     def stop_calls(self) -> None:
-        self.channel.set_fast_dtype(None)
         if self.session.driver.forked:
             return
+        self.channel.set_fast_dtype(None)
         unwaited = self.channel.busy() and not (self._orphaned or self._error)
         self.channel.abandon()
         if unwaited:
@@ -192,94 +256,22 @@ class Stream(Member):
                 "x is from buffer(), and was given up when it was passed before",
                 fix="Call buffer() again for each contribution.",
             )
-        if refusal == _BUFFER_AS_OUT:
-            raise UsageError("An array from buffer() cannot be out", fix="Pass an ordinary array.")
         if refusal:
             raise UsageError(f"{self.label} still has an unfinished call", code="E103")
 
-    def _view(self, value: Any, argument: str) -> View:
-        shape, dtype = self.signature.shape, self.signature.dtype
-        if _arrays.fits(value, dtype):
-            given = _arrays.view_number(value, dtype)
-        else:
-            given = _arrays.view(value, argument)
-        if (given.array.shape, given.dtype) != (shape, dtype):
-            raise UsageError(
-                f"{argument} has shape {given.array.shape} and dtype {given.dtype}, but "
-                f"{self.label} has shape {shape} and dtype {dtype}",
-                code="E102" if argument == "x" else "E101",
-            )
-        return given
-
-    def _prepare_result(self, kind: Kind, out: Any) -> tuple[Array, Callable[[], Any]]:
+    def _prepare_result(self, kind: Kind, out: Any) -> tuple[Any, Callable[[], Any]]:
         """Where the engine writes, and what turns that into the caller's result."""
-        if out is None:
-            fresh = np.empty(self.signature.shape, self._storage)
-            return fresh, lambda: kind.wrap(fresh, self.signature.dtype)
-        given = self._view(out, "out")
-        if not given.array.flags.writeable or given.kind.name in ("number", "scalar"):
-            raise UsageError("out must be a writable array")
-        if _arrays.is_plain(given.array):
+        given = None if out is None else view_argument(out, "out", self.signature, self.label)
+        if given and self.channel.owns(given.kind.place.address(given.array)):
+            raise UsageError("An array from buffer() cannot be out", fix="Pass an ordinary array.")
+        if given and self._place.is_plain(given.array):
             return given.array, lambda: out
-        staged = np.empty(self.signature.shape, self._storage)
+        fresh = self._place.empty(self.signature.shape, self._storage)
 
-        def unstage() -> Any:
-            given.array[...] = staged
+        def finish() -> Any:
+            if not given:
+                return kind.wrap(fresh, self.signature.dtype)
+            given.kind.place.assign(given.array, fresh)
             return out
 
-        return staged, unstage
-
-
-class Request:
-    """A call that `WeakAllreduce.start` began. It goes on in the background."""
-
-    __module__ = "ssp_coll"
-
-    def __init__(self, stream: Stream, finish: Callable[[], Any]) -> None:
-        self._stream = stream
-        self._finish: Callable[[], Any] | None = finish
-        self._result: Any = None
-
-    def test(self) -> bool:
-        """Whether the result is ready. Never blocks, and so never times out."""
-        return self._settle(self._poll)
-
-    def wait(self) -> Any:
-        """The result. A second call returns the same object."""
-        self._settle(self._block)
-        return self._result
-
-    def _poll(self) -> bool:
-        stream = self._stream
-        if stream.channel.test():
-            return True
-        failed = stream.session.driver.failure()
-        stream.check_handshake()
-        if failed:
-            stream.session.check_job()
-        return False
-
-    def _block(self) -> bool:
-        if not self._stream.channel.wait():
-            self._stream.await_result()
-        return True
-
-    def _settle(self, advance: Callable[[], bool]) -> bool:
-        if self._finish is None:
-            return True
-        stream = self._stream
-        stream.check_usable()
-        try:
-            if not advance():
-                return False
-            stream.check_usable()
-            self._result, self._finish = self._finish(), None
-            stream.channel.collect()
-        except BaseException as error:
-            stream.spoil(error)
-            raise
-        return True
-
-    def __del__(self) -> None:
-        if self._finish is not None:
-            self._stream.orphan()
+        return fresh, finish

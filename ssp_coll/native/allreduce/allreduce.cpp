@@ -10,41 +10,81 @@
 namespace ssp {
 namespace {
 
-// A piece and its operands stay in the second-level cache. It also bounds a collective's turn.
-constexpr size_t kPieceBytes = 128 << 10;
+constexpr size_t kTurnBytes = 64 << 10;
 
-std::set<int> remote_neighbours(rdma::Fabric& fabric, const Program& program) {
-  std::set<int> remote;
-  for (const Segment& segment : program) {
+Layout lay_out(rdma::Fabric& fabric, const Blueprint& blueprint, bool for_same_host) {
+  std::set<int> with_inbox;
+  for (const Segment& segment : blueprint.program) {
     for (int peer : segment.senders()) {
-      if (!fabric.link(peer).shares_memory()) remote.insert(peer);
+      if (fabric.link(peer).shares_memory() == for_same_host) with_inbox.insert(peer);
     }
   }
-  return remote;
+  return {blueprint.program, blueprint.spec, with_inbox};
+}
+
+std::unique_ptr<cuda::GpuMemory> make_gpu_memory(rdma::Fabric& fabric, const Blueprint& blueprint,
+                                                 const Layout& layout) {
+  if (!blueprint.gpu) return nullptr;
+  return std::make_unique<cuda::GpuMemory>(*blueprint.gpu, fabric, layout,
+                                           lay_out(fabric, blueprint, true));
+}
+
+std::unique_ptr<Arithmetic> make_arithmetic(const Blueprint& blueprint, const Layout& layout,
+                                            const cuda::GpuMemory* memory) {
+  if (!memory) return std::make_unique<HostArithmetic>(blueprint.spec, layout.count);
+  return std::make_unique<cuda::GpuArithmetic>(memory->gpu(), blueprint.gpu->kernels);
 }
 
 }  // namespace
 
 std::shared_ptr<Allreduce> Allreduce::create(Engine& engine, Identity identity,
-                                             const Program& program, const Spec& spec) {
-  if (spec.staleness == 0) {
-    return std::make_shared<LockstepAllreduce>(engine, std::move(identity), program, spec);
+                                             const Blueprint& blueprint) {
+  if (blueprint.spec.staleness == 0) {
+    return std::make_shared<LockstepAllreduce>(engine, std::move(identity), blueprint);
   }
-  return std::make_shared<StaleAllreduce>(engine, std::move(identity), program, spec);
+  return std::make_shared<StaleAllreduce>(engine, std::move(identity), blueprint);
 }
 
-Allreduce::Allreduce(Engine& engine, Identity identity, const Program& program, const Spec& spec)
+Allreduce::Allreduce(Engine& engine, Identity identity, const Blueprint& blueprint)
     : Channel(engine, std::move(identity)),
-      spec_(spec),
-      layout_(program, spec, remote_neighbours(engine.fabric(), program)),
-      user_size_(size_of(spec.dtype)),
-      wire_size_(size_of(spec.wire_dtype())),
-      piece_(kPieceBytes / wire_size_),
-      arithmetic_(spec, layout_.count),
-      awake_(program.size()),
-      is_awake_(program.size()) {
-  allocate(layout_.bytes, layout_.committed, layout_.neighbours, layout_.inboxes);
-  stats_.memory_bytes = layout_.committed;
+      spec_(blueprint.spec),
+      layout_(lay_out(engine.fabric(), blueprint, false)),
+      user_size_(size_of(spec_.dtype)),
+      wire_size_(size_of(spec_.wire_dtype())),
+      gpu_(make_gpu_memory(engine.fabric(), blueprint, layout_)),
+      arithmetic_(make_arithmetic(blueprint, layout_, gpu_.get())),
+      piece_(arithmetic_->piece_bytes() / wire_size_),
+      awake_(layout_.parts.size()),
+      is_awake_(layout_.parts.size()) {
+  if (gpu_) {
+    std::map<int, size_t> inboxes = layout_.inboxes;
+    inboxes.insert(gpu_->annex_inboxes().begin(), gpu_->annex_inboxes().end());
+    allocate(layout_.bytes, 0, layout_.neighbours, inboxes, gpu_->registered());
+    stats_.gpu_path = gpu_->describe();
+  } else {
+    allocate(layout_.bytes, layout_.committed, layout_.neighbours, layout_.inboxes);
+  }
+  slots_ = gpu_ ? gpu_->slots().get() : region()->data();
+  stats_.memory_bytes = gpu_ ? gpu_->bytes() : layout_.committed;
+}
+
+void Allreduce::let_go_of_input() {
+  call_.x = nullptr;
+  if (gpu_) gpu_->gpu()->try_finish();
+}
+
+void Allreduce::let_go_of_output() {
+  call_.out = nullptr;
+  if (gpu_) gpu_->gpu()->try_finish();
+}
+
+void Allreduce::let_go_of_peers() {
+  if (gpu_) gpu_->let_go_of_peers();
+}
+
+void Allreduce::close() {
+  gpu_.reset();
+  Channel::close();
 }
 
 void Allreduce::begin_call(const void* x, void* out) {
@@ -97,6 +137,7 @@ void Allreduce::segment_finished() {
 }
 
 void Allreduce::finish_call() {
+  if (gpu_) gpu_->gpu()->finish();
   call_.active = false;
   // No data moves before the handshake, so whoever came last to that held up the first call.
   if (stats_.calls == 1 && round_ == 0 && last_to_open_ >= 0) call_.cause = last_to_open_;
@@ -117,7 +158,7 @@ void Allreduce::finish_call() {
 }
 
 void Allreduce::on_end() {
-  call_.out = nullptr;
+  let_go_of_output();
   if (!call_.active) begin_flush(nullptr, false);
 }
 
@@ -129,13 +170,18 @@ void Allreduce::count_blocked(Nanos time) {
   }
 }
 
-std::byte* Allreduce::lend() {
-  if (arithmetic_.widens() || !taken()) return nullptr;
-  if (!has_lent_) region()->commit(layout_.bytes);
+std::shared_ptr<std::byte> Allreduce::lend() {
+  if (widens() || !taken()) return nullptr;
+  if (!has_lent_ && !gpu_) {
+    region()->commit(layout_.bytes);
+    stats_.memory_bytes = layout_.bytes;
+  }
   has_lent_ = true;
-  stats_.memory_bytes = layout_.bytes;
   if (lent_ < 0) lent_ = reserve_whole_slot();
-  return lent_ < 0 ? nullptr : at(layout_.whole_slot(lent_));
+  if (lent_ < 0) return nullptr;
+  std::byte* slot = at(layout_.whole_slot(lent_));
+  return gpu_ ? std::shared_ptr<std::byte>(gpu_->slots(), slot)
+              : std::shared_ptr<std::byte>(region(), slot);
 }
 
 bool Allreduce::owns(const void* address) const {
@@ -163,16 +209,31 @@ std::optional<Position> Allreduce::need() const {
 
 void Allreduce::send_value(int reader, ValueNotice notice, size_t source, size_t begin,
                            uint64_t turn, bool urgent) {
-  Payload whole{source, 0, 0};
-  if (!shares_memory(reader)) {
-    const Layout::Part& part = layout_.parts[notice.segment];
-    whole.target =
-        address(reader).inbox + part.mailboxes.at(reader) + turn % layout_.window * part.stride;
-  }
-  notice.offset = arrival_offset(reader, whole);
+  const Layout::Part& part = layout_.parts[notice.segment];
+  notice.mailbox = address(reader).inbox + part.mailboxes.at(reader) +
+                   (turn & (layout_.window - 1)) * part.stride;
+  notice.offset = arrival_offset(reader, {source, notice.mailbox, 0});
   const size_t skipped = begin * wire_size_;
   const size_t bytes = notice.contributors > 0 ? notice.extent * wire_size_ - skipped : 0;
-  send(reader, notice, urgent, {whole.source + skipped, whole.target + skipped, bytes});
+  if (gpu_) gpu_->publish(reader, source + skipped, bytes);
+  send(reader, notice, urgent, {source + skipped, notice.mailbox + skipped, bytes});
+}
+
+void Allreduce::send_credit(int sender, uint32_t segment, uint64_t released) {
+  // The kernels that read the released values may not have run yet.
+  if (gpu_) gpu_->gpu()->finish();
+  ValueNotice notice{{0, NoticeKind::credit}, segment};
+  notice.extent = released;
+  send(sender, notice, false);
+}
+
+size_t Allreduce::admit_value(int sender, const ValueNotice& notice, size_t begin) {
+  if (notice.contributors == 0) return 0;
+  const size_t from = begin * wire_size_, to = notice.extent * wire_size_;
+  stats_.bytes_received += to - from;
+  if (!gpu_) return notice.offset;
+  return gpu_->admit(sender, notice.offset, notice.mailbox, from, to,
+                     [&] { return payload(sender, notice.offset, to); });
 }
 
 void Allreduce::on_notice(int peer, std::string_view bytes) {
@@ -180,11 +241,18 @@ void Allreduce::on_notice(int peer, std::string_view bytes) {
   if (notice.segment >= layout_.parts.size() || notice.cause >= size_) {
     throw rdma::TransportError("a notice names a segment or rank that does not exist");
   }
+  if (gpu_ && !running()) return early_notices_.push_back({peer, notice});
   on_value(peer, notice);
   wake_segment(notice.segment);
 }
 
 void Allreduce::on_running() {
+  if (gpu_) {
+    gpu_->connect(engine_.roster().handshake(identity().key), region());
+    stats_.gpu_path = gpu_->describe();
+    stats_.memory_bytes = gpu_->bytes();
+    for (const auto& [peer, notice] : std::exchange(early_notices_, {})) on_value(peer, notice);
+  }
   for (size_t segment = 0; segment < layout_.parts.size(); ++segment) wake_segment(segment);
 }
 
@@ -197,7 +265,7 @@ void Allreduce::wake_segment(size_t segment) {
 bool Allreduce::advance() {
   // Even a step on no elements counts for something, so that every turn ends.
   constexpr size_t kStepOverheadBytes = 256;
-  for (size_t worked = 0; awake_count_ > 0 && worked < kPieceBytes / 2;) {
+  for (size_t worked = 0; awake_count_ > 0 && worked < kTurnBytes;) {
     const size_t segment = awake_[awake_first_];
     if (++awake_first_ == awake_.size()) awake_first_ = 0;
     --awake_count_;

@@ -1,8 +1,11 @@
 // What the two executors of a plan share: the caller's side of a call, and turns for segments.
 #pragma once
 
+#include <atomic>
+
 #include "ssp_coll/native/allreduce/arithmetic.hpp"
 #include "ssp_coll/native/allreduce/layout.hpp"
+#include "ssp_coll/native/cuda/gpu_memory.hpp"
 #include "ssp_coll/native/engine/channel.hpp"
 
 namespace ssp {
@@ -20,11 +23,18 @@ struct ValueNotice {
   uint64_t extent = 0;  // elements that can be read; in a credit, values released so far
   int32_t cause = -1;   // the rank that this value had to wait for
   uint32_t spare = 0;
+  uint64_t mailbox = 0;  // where a reader that must copy the payload to its GPU puts it
+};
+
+struct Blueprint {
+  Program program;
+  Spec spec;
+  std::optional<cuda::GpuOptions> gpu;  // if the arrays are in GPU memory
 };
 
 class Allreduce : public Channel {
  public:
-  static std::shared_ptr<Allreduce> create(Engine&, Identity, const Program&, const Spec&);
+  static std::shared_ptr<Allreduce> create(Engine&, Identity, const Blueprint&);
 
   // `x` must stay valid until `taken`, and from then on until `finished` or `let_go_of_input`.
   // At staleness 0 it may be null, to take part without contributing.
@@ -32,13 +42,14 @@ class Allreduce : public Channel {
   void begin_flush(void* out, bool one_name);
   bool taken() const { return segments_to_take_ == 0; }
   bool finished() const override { return !call_.active || (ended() && !call_.out); }
-  void let_go_of_input() { call_.x = nullptr; }
+  void let_go_of_input();
   // The call goes on, for the peers' sake, but its result is dropped.
-  void let_go_of_output() { call_.out = nullptr; }
+  void let_go_of_output();
 
   // Room for the next contribution, or null if none is free. The same until it has been passed.
-  std::byte* lend();
+  std::shared_ptr<std::byte> lend();
   bool is_lent(const void* x) const { return lent_ >= 0 && x == at(layout_.whole_slot(lent_)); }
+  // Whether this is memory from `lend`. Needs no lock.
   bool owns(const void* address) const;
 
   void count_blocked(Nanos) override;
@@ -48,6 +59,8 @@ class Allreduce : public Channel {
 
   Position position() const override;
   std::optional<Position> need() const override;
+  void let_go_of_peers() override;
+  void close() override;
 
  protected:
   struct Call {
@@ -65,7 +78,7 @@ class Allreduce : public Channel {
     Instant began{};
   };
 
-  Allreduce(Engine&, Identity, const Program&, const Spec&);
+  Allreduce(Engine&, Identity, const Blueprint&);
 
   // Sets the segments up for `call_`.
   virtual void start_segments() = 0;
@@ -85,17 +98,25 @@ class Allreduce : public Channel {
   void segment_finished();
   // Sends elements [begin, notice.extent) of the value at `source`, the `turn`-th on its edge.
   void send_value(int reader, ValueNotice, size_t source, size_t begin, uint64_t turn, bool urgent);
+  void send_credit(int sender, uint32_t segment, uint64_t released);
+  // Takes in elements [begin, notice.extent) of a value, and returns its offset for `value_from`.
+  size_t admit_value(int sender, const ValueNotice&, size_t begin);
+  const std::byte* value_from(int sender, size_t offset, size_t bytes) const {
+    return gpu_ ? gpu_->payload(sender, offset, bytes) : payload(sender, offset, bytes);
+  }
+  bool widens() const { return wire_size_ != user_size_; }
   uint32_t divisor(uint32_t contributors) const;
   uint64_t needed_clock() const;
-  std::byte* at(size_t offset) const { return region()->data() + offset; }
+  std::byte* at(size_t offset) const { return slots_ + offset; }
   bool attentive() const override { return call_.active; }
 
   const Spec spec_;
   const Layout layout_;
   const size_t user_size_;
   const size_t wire_size_;
+  std::unique_ptr<cuda::GpuMemory> gpu_;
+  const std::unique_ptr<Arithmetic> arithmetic_;
   const size_t piece_;  // elements that one step works on
-  Arithmetic arithmetic_;
   Operands operands_;
   Call call_;
   int lent_ = -1;
@@ -106,12 +127,16 @@ class Allreduce : public Channel {
   void on_running() final;
   void on_end() final;
   bool advance() final;
+  std::string memory_terms() const final { return gpu_ ? gpu_->terms() : std::string(); }
 
+  std::byte* slots_ = nullptr;
+  // A GPU cannot take values in before it knows their path.
+  std::vector<std::pair<int, ValueNotice>> early_notices_;
   uint64_t round_ = 0;
   uint64_t clock_ = 0;
   size_t segments_to_take_ = 0;
   size_t segments_to_finish_ = 0;
-  bool has_lent_ = false;
+  std::atomic<bool> has_lent_ = false;
   // A ring of the segments that may have work, each at most once.
   std::vector<uint32_t> awake_;
   std::vector<uint8_t> is_awake_;

@@ -10,24 +10,24 @@ constexpr size_t kBypassCacheBytes = 8 << 20;
 
 }  // namespace
 
-Arithmetic::Arithmetic(const Spec& spec, size_t count)
+HostArithmetic::HostArithmetic(const Spec& spec, size_t count)
     : user_(spec.dtype),
       wire_(spec.wire_dtype()),
       op_(spec.op),
       bypass_cache_(count * size_of(wire_) >= kBypassCacheBytes) {}
 
-void Arithmetic::take(void* slot, const void* x, size_t count) const {
-  if (widens()) return convert(wire_, slot, user_, x, count);
+void HostArithmetic::take(void* slot, const void* x, size_t count) {
+  if (wire_ != user_) return convert(wire_, slot, user_, x, count);
   reduce({wire_, op_, 1, bypass_cache_}, slot, &x, 1, count);
 }
 
-void Arithmetic::combine(void* slot, const Operands& operands, size_t count) const {
+void HostArithmetic::combine(void* slot, const Operands& operands, size_t count) {
   reduce({wire_, op_}, slot, operands.data(), operands.size(), count);
 }
 
-void Arithmetic::deliver(void* out, const Operands& operands, size_t count, uint32_t divisor) {
+void HostArithmetic::deliver(void* out, const Operands& operands, size_t count, uint32_t divisor) {
   if (operands.empty()) return fill_identity(user_, op_, out, count);
-  if (!widens()) {
+  if (wire_ == user_) {
     return reduce({wire_, op_, divisor, bypass_cache_}, out, operands.data(), operands.size(),
                   count);
   }

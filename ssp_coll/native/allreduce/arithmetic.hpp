@@ -11,17 +11,27 @@ using Operands = std::vector<const void*>;
 
 class Arithmetic {
  public:
-  // `count` is the length of the whole array.
-  Arithmetic(const Spec&, size_t count);
-
-  bool widens() const { return wire_ != user_; }
-
+  virtual ~Arithmetic() = default;
+  // How much to work on at a time. It also bounds a collective's turn.
+  virtual size_t piece_bytes() const = 0;
   // A contribution, from the caller's type to the wire's.
-  void take(void* slot, const void* x, size_t count) const;
+  virtual void take(void* slot, const void* x, size_t count) = 0;
   // One or more wire values into another.
-  void combine(void* slot, const Operands&, size_t count) const;
+  virtual void combine(void* slot, const Operands&, size_t count) = 0;
   // Any number of wire values into the caller's type.
-  void deliver(void* out, const Operands&, size_t count, uint32_t divisor);
+  virtual void deliver(void* out, const Operands&, size_t count, uint32_t divisor) = 0;
+};
+
+class HostArithmetic final : public Arithmetic {
+ public:
+  // `count` is the length of the whole array.
+  HostArithmetic(const Spec&, size_t count);
+
+  // A piece and its operands stay in the second-level cache.
+  size_t piece_bytes() const override { return 128 << 10; }
+  void take(void* slot, const void* x, size_t count) override;
+  void combine(void* slot, const Operands&, size_t count) override;
+  void deliver(void* out, const Operands&, size_t count, uint32_t divisor) override;
 
  private:
   const Dtype user_;

@@ -38,14 +38,14 @@ Layout::Layout(const Program& program, const Spec& spec, const std::set<int>& re
 
   // At staleness 0: this call's contribution, the last one's, and one for buffer().
   whole_slots = stale ? SIZE_MAX : 3;
-  std::map<int, size_t> inbox_bytes;
+  std::map<int, size_t> inbox_sizes;
   std::map<int, size_t> outbox_bytes;
   for (const Segment& segment : program) {
     Part part{segment.start * element, segment.count * element, 0, {}, {}};
     part.stride = aligned(part.bytes);
     for (int peer : segment.senders()) {
       neighbours.insert(peer);
-      if (remote.count(peer)) inbox_bytes[peer] += window * part.stride;
+      if (remote.count(peer)) inbox_sizes[peer] += window * part.stride;
     }
     for (const Node& node : segment.nodes) {
       for (int reader : node.readers) {
@@ -58,10 +58,11 @@ Layout::Layout(const Program& program, const Spec& spec, const std::set<int>& re
     parts.push_back(std::move(part));
   }
 
-  for (const auto& [peer, inbox] : inbox_bytes) {
-    inboxes[peer] = bytes;
-    bytes += inbox;
+  for (const auto& [peer, inbox] : inbox_sizes) {
+    inboxes[peer] = inbox_bytes;
+    inbox_bytes += inbox;
   }
+  bytes = inbox_bytes;
   for (size_t index = 0; index < program.size(); ++index) {
     const Segment& segment = program[index];
     size_t slots = 0;

@@ -25,10 +25,11 @@ struct Layout {
   size_t whole_slot(size_t slot) const { return whole_start + slot * whole_stride; }
 
   size_t count = 0;
-  size_t window = 0;  // values that an edge can have in flight
+  size_t window = 0;  // values that an edge can have in flight; a power of two
   std::vector<Part> parts;
   std::set<int> neighbours;
   std::map<int, size_t> inboxes;
+  size_t inbox_bytes = 0;
   // Slots that hold the whole array in order, as buffer() needs.
   size_t whole_slots = 0;
   size_t whole_start = 0;

@@ -13,10 +13,9 @@ constexpr size_t kPromptBytes = 16 << 10;
 
 }  // namespace
 
-LockstepAllreduce::LockstepAllreduce(Engine& engine, Identity identity, const Program& program,
-                                     const Spec& spec)
-    : Allreduce(engine, std::move(identity), program, spec) {
-  for (const Segment& segment : program) {
+LockstepAllreduce::LockstepAllreduce(Engine& engine, Identity identity, const Blueprint& blueprint)
+    : Allreduce(engine, std::move(identity), blueprint) {
+  for (const Segment& segment : blueprint.program) {
     auto scratch = layout_.parts[lanes_.size()].scratch.begin();
     Lane lane{segment.start, segment.count, {}, {}, {}};
     std::map<int, size_t> inlet_of;
@@ -93,12 +92,10 @@ void LockstepAllreduce::on_value(int peer, const ValueNotice& notice) {
   }
   Flow& flow = inlet->by_parity[notice.clock & 1];
   if (flow.step != notice.clock) {
-    flow = {notice.clock,         0,
-            notice.offset,        notice.contributors,
-            notice.header.flags,  notice.cause,
+    flow = {notice.clock,         0, 0, notice.contributors, notice.header.flags, notice.cause,
             engine_.empty_polls()};
   }
-  if (flow.contributors > 0) stats_.bytes_received += (notice.extent - flow.ready) * wire_size_;
+  flow.offset = admit_value(peer, notice, std::min(flow.ready, notice.extent));
   flow.ready = notice.extent;
 }
 
@@ -117,8 +114,8 @@ size_t LockstepAllreduce::take_piece(Lane& lane) {
   Flow& own = lane.own;
   const size_t count = std::min(piece_, lane.count - own.ready);
   if (count > 0) {
-    arithmetic_.take(at(own.offset + own.ready * wire_size_),
-                     call_.x + (lane.start + own.ready) * user_size_, count);
+    arithmetic_->take(at(own.offset + own.ready * wire_size_),
+                      call_.x + (lane.start + own.ready) * user_size_, count);
   }
   own.ready += count;
   if (own.ready == lane.count) {
@@ -154,14 +151,14 @@ void LockstepAllreduce::gather_operands(const Lane& lane, const Stage& stage, si
                                         size_t end) {
   // x has just been read, so it is nearer than its copy; but the result may overwrite it.
   const bool use_x =
-      call_.x && !arithmetic_.widens() && (call_.x != call_.out || &stage == &lane.stages.back());
+      call_.x && !widens() && (call_.x != call_.out || &stage == &lane.stages.back());
   operands_.clear();
   for (const Input& input : stage.inputs) {
     const Flow& from = flow_of(lane, input);
     if (from.contributors == 0) continue;
     const std::byte* value;
     if (input.source >= 0) {
-      value = payload(input.source, from.offset, end * wire_size_);
+      value = value_from(input.source, from.offset, end * wire_size_);
     } else if (input.source == kOwn && use_x) {
       value = call_.x + lane.start * user_size_;
     } else {
@@ -192,7 +189,7 @@ size_t LockstepAllreduce::advance_stage(size_t segment, Stage& stage) {
     gather_operands(lane, stage, begin, end);
     if (!operands_.empty() && !stage.is_contribution && !(is_result && stage.readers.empty())) {
       std::byte* value = at(flow.offset + begin * wire_size_);
-      arithmetic_.combine(value, operands_, end - begin);
+      arithmetic_->combine(value, operands_, end - begin);
       operands_.assign(1, value);
     }
   }
@@ -226,11 +223,11 @@ void LockstepAllreduce::deliver(size_t segment, const Flow& result, size_t begin
   if (call_.flush && spec_.once) {
     std::byte* undelivered = at(lane.own.offset + begin * wire_size_);
     if (has_undelivered_) operands_.push_back(undelivered);
-    if (others_still_call) arithmetic_.combine(undelivered, operands_, end - begin);
+    if (others_still_call) arithmetic_->combine(undelivered, operands_, end - begin);
   }
   if (others_still_call) return;
-  arithmetic_.deliver(call_.out + (lane.start + begin) * user_size_, operands_, end - begin,
-                      divisor(result.contributors));
+  arithmetic_->deliver(call_.out + (lane.start + begin) * user_size_, operands_, end - begin,
+                       divisor(result.contributors));
 }
 
 uint64_t LockstepAllreduce::least_clock_heard() const {

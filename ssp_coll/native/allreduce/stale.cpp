@@ -7,10 +7,9 @@
 
 namespace ssp {
 
-StaleAllreduce::StaleAllreduce(Engine& engine, Identity identity, const Program& program,
-                               const Spec& spec)
-    : Allreduce(engine, std::move(identity), program, spec) {
-  for (const Segment& segment : program) {
+StaleAllreduce::StaleAllreduce(Engine& engine, Identity identity, const Blueprint& blueprint)
+    : Allreduce(engine, std::move(identity), blueprint) {
+  for (const Segment& segment : blueprint.program) {
     const auto index = static_cast<uint32_t>(lanes_.size());
     Lane lane{index, segment.start, segment.count, {layout_, layout_.parts[index]}, {{kOwn}}, {}};
     for (int peer : segment.senders()) lane.inlets.push_back({peer});
@@ -67,12 +66,13 @@ void StaleAllreduce::on_value(int peer, const ValueNotice& notice) {
   Lane& lane = lanes_[notice.segment];
   if (notice.header.kind == NoticeKind::credit) return take_credit(lane, peer, notice.extent);
   Inlet* inlet = find_inlet(lane, peer);
-  if (!inlet || inlet->received - inlet->credited == layout_.window) {
+  if (!inlet || notice.extent != lane.count ||
+      inlet->received - inlet->credited == layout_.window) {
     throw rdma::TransportError("a value arrived that its mailbox has no room for");
   }
-  inlet->mailbox[inlet->received++ % kMaxWindow] = {
-      notice.clock, notice.offset, notice.contributors, notice.header.flags, notice.cause};
-  if (notice.contributors > 0) stats_.bytes_received += lane.count * wire_size_;
+  inlet->mailbox[inlet->received++ % kMaxWindow] = {notice.clock, admit_value(peer, notice, 0),
+                                                    notice.contributors, notice.header.flags,
+                                                    notice.cause};
 }
 
 void StaleAllreduce::take_credit(Lane& lane, int peer, uint64_t released) {
@@ -118,16 +118,14 @@ void StaleAllreduce::settle_inlets(Lane& lane) {
     Inlet& inlet = lane.inlets[index];
     inlet.released = releasable_[index];
     // Until the peer could be waiting for it, a credit rides along with the next value.
-    if (inlet.received - inlet.credited == layout_.window) send_credit(lane, inlet);
+    if (inlet.received - inlet.credited == layout_.window) return_credit(lane, inlet);
   }
 }
 
-void StaleAllreduce::send_credit(const Lane& lane, Inlet& inlet) {
+void StaleAllreduce::return_credit(const Lane& lane, Inlet& inlet) {
   if (inlet.credited == inlet.released) return;
   inlet.credited = inlet.released;
-  ValueNotice notice{{0, NoticeKind::credit}, lane.index};
-  notice.extent = inlet.released;
-  send(inlet.peer, notice, false);
+  send_credit(inlet.peer, lane.index, inlet.released);
 }
 
 bool StaleAllreduce::reaches(Lane& lane, Sink& sink, uint64_t clock) {
@@ -221,7 +219,7 @@ void StaleAllreduce::plan_task(Lane& lane, Task::Kind kind, Sink& sink) {
     if (inlet.peer == kOwn) local_operand = lane.own_slot;
     task.operands.push_back(inlet.peer == kOwn
                                 ? at(value.offset)
-                                : payload(inlet.peer, value.offset, lane.count * wire_size_));
+                                : value_from(inlet.peer, value.offset, lane.count * wire_size_));
   };
   for (Tap& tap : sink.taps) {
     const Inlet& inlet = lane.inlets[tap.inlet];
@@ -255,14 +253,14 @@ size_t StaleAllreduce::run_task(Lane& lane) {
 
   const size_t user_offset = (lane.start + task.done) * user_size_;
   if (task.kind == Task::Kind::deliver) {
-    arithmetic_.deliver(call_.out + user_offset, task.operands, count,
-                        divisor(task.value.contributors));
+    arithmetic_->deliver(call_.out + user_offset, task.operands, count,
+                         divisor(task.value.contributors));
   } else {
     std::byte* target = at(lane.pool.offset(task.target) + task.done * wire_size_);
     if (task.kind == Task::Kind::take) {
-      arithmetic_.take(target, call_.x + user_offset, count);
+      arithmetic_->take(target, call_.x + user_offset, count);
     } else {
-      arithmetic_.combine(target, task.operands, count);
+      arithmetic_->combine(target, task.operands, count);
     }
   }
   const size_t bytes = count * wire_size_;
@@ -311,7 +309,7 @@ void StaleAllreduce::send_node(Lane& lane, Sink& sink, const Value& value, int s
                            value.cause};
   const size_t source = slot == kNoSlot ? 0 : lane.pool.offset(slot);
   for (const Reader& reader : sink.readers) {
-    if (Inlet* inlet = find_inlet(lane, reader.peer)) send_credit(lane, *inlet);
+    if (Inlet* inlet = find_inlet(lane, reader.peer)) return_credit(lane, *inlet);
     const bool fills_mailbox = sink.sent - reader.released == layout_.window;
     send_value(reader.peer, notice, source, 0, turn,
                fills_mailbox || address(reader.peer).forwards);

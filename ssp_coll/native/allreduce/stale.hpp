@@ -15,7 +15,7 @@ namespace ssp {
 
 class StaleAllreduce final : public Allreduce {
  public:
-  StaleAllreduce(Engine&, Identity, const Program&, const Spec&);
+  StaleAllreduce(Engine&, Identity, const Blueprint&);
   std::set<int> awaited_neighbours() const override;
   uint64_t least_clock_heard() const override;
 
@@ -96,7 +96,7 @@ class StaleAllreduce final : public Allreduce {
 
   bool reaches(Lane&, Sink&, uint64_t clock);
   void settle_inlets(Lane&);
-  void send_credit(const Lane&, Inlet&);
+  void return_credit(const Lane&, Inlet&);
   void send_node(Lane&, Sink&, const Value&, int slot);
   void take_credit(Lane&, int peer, uint64_t released);
   void end_round(Lane&);

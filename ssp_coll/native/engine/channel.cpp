@@ -33,23 +33,35 @@ Channel::Channel(Engine& engine, Identity identity)
       neighbours_(size_) {}
 
 void Channel::allocate(size_t bytes, size_t committed, const std::set<int>& neighbours,
-                       const std::map<int, size_t>& inboxes) {
+                       const std::map<int, size_t>& inboxes,
+                       const std::shared_ptr<rdma::Region>& on_gpu) {
   neighbour_ranks_.assign(neighbours.begin(), neighbours.end());
-  region_ = engine_.fabric().allocate(bytes, committed, neighbour_ranks_);
+  std::vector<int> users;
   for (int peer : neighbours) {
     rdma::Link& link = engine_.fabric().link(peer);
+    const bool direct = on_gpu && link.transport() == std::string_view("verbs");
+    if (!direct) users.push_back(peer);
     auto inbox = inboxes.find(peer);
-    neighbours_.at(peer).reset(new Neighbour{
-        &link, link.shares_memory(), inbox == inboxes.end() ? 0 : inbox->second, {}, {}, {}});
+    neighbours_.at(peer).reset(new Neighbour{&link,
+                                             direct ? on_gpu : nullptr,
+                                             link.shares_memory(),
+                                             inbox == inboxes.end() ? 0 : inbox->second,
+                                             {},
+                                             {},
+                                             {}});
   }
+  region_ = engine_.fabric().allocate(bytes, committed, users);
+  for (int peer : users) neighbours_[peer]->region = region_;
 }
 
 void Channel::send_offers() {
   for (int peer = 0; peer < size_; ++peer) {
     if (peer == rank_) continue;
-    Offer offer{identity_.signature, identity_.context, {}};
-    if (neighbours_[peer])
-      offer.address = {region_->key(), neighbours_[peer]->inbox, id_, forwards()};
+    Offer offer{identity_.signature, identity_.context, {}, {}};
+    if (const auto& neighbour = neighbours_[peer]) {
+      offer.memory = memory_terms();
+      offer.address = {neighbour->region->key(), neighbour->inbox, id_, forwards()};
+    }
     engine_.roster().send_offer(peer, identity_.key, offer);
   }
 }
@@ -97,6 +109,7 @@ void Channel::end() {
 // Memory is freed only after each neighbour has said that it is done with it: a write to a
 // deregistered region would break the whole queue pair. A channel runs on all ranks or on none.
 void Channel::stop() {
+  let_go_of_peers();
   if (running()) {
     for (int peer : neighbour_ranks_) {
       neighbours_[peer]->parcels.clear();
@@ -168,7 +181,8 @@ void Channel::send_bytes(int peer, std::string_view notice, bool urgent, const P
                     (payload.bytes <= kMaxWriteBytes && link.backlog() < kMaxBacklogBytes);
   if (fits && neighbour.parcels.empty()) {
     if (payload.bytes > 0) {
-      link.write(region_, payload.source, neighbour.address.region, payload.target, payload.bytes);
+      link.write(neighbour.region, payload.source, neighbour.address.region, payload.target,
+                 payload.bytes);
     }
     return link.notify(notice, urgent);
   }
@@ -183,7 +197,7 @@ void Channel::send_parcels(Neighbour& neighbour) {
     Parcel& parcel = neighbour.parcels.front();
     Payload& rest = parcel.payload;
     if (const size_t bytes = std::min(rest.bytes, kMaxWriteBytes)) {
-      link.write(region_, rest.source, neighbour.address.region, rest.target, bytes);
+      link.write(neighbour.region, rest.source, neighbour.address.region, rest.target, bytes);
       rest = {rest.source + bytes, rest.target + bytes, rest.bytes - bytes};
       sent += bytes;
     }

@@ -82,7 +82,9 @@ class Channel {
   bool take_turn();
   bool has_parcels() const { return parcels_ > 0; }
   bool can_send_parcels() const;
-  void close();
+  // Nothing of a neighbour's will be read again, so it may be freed.
+  virtual void let_go_of_peers() {}
+  virtual void close();
   bool scheduled = false;
 
  protected:
@@ -94,11 +96,15 @@ class Channel {
   virtual bool attentive() const = 0;
   // Whether peers should mark their data as urgent.
   virtual bool forwards() const { return false; }
+  // Offer::memory.
+  virtual std::string memory_terms() const { return {}; }
 
   // Called once by the subclass's constructor. `inboxes` has the offset, in the new region, of the
-  // mailboxes of each neighbour that does not share memory.
+  // mailboxes of each neighbour that does not share memory. Neighbours on verbs use `on_gpu`
+  // instead, if it is given.
   void allocate(size_t bytes, size_t committed, const std::set<int>& neighbours,
-                const std::map<int, size_t>& inboxes);
+                const std::map<int, size_t>& inboxes,
+                const std::shared_ptr<rdma::Region>& on_gpu = nullptr);
   bool shares_memory(int peer) const { return neighbours_[peer]->view_in_place; }
   const Address& address(int peer) const { return neighbours_[peer]->address; }
   // Where a neighbour's payload can be read, given the offset that `arrival_offset` gave it.
@@ -130,6 +136,7 @@ class Channel {
   };
   struct Neighbour {
     rdma::Link* link;
+    std::shared_ptr<rdma::Region> region;  // ours, as this neighbour sees it
     bool view_in_place;
     size_t inbox;
     Address address;

@@ -85,7 +85,7 @@ void Driver::shut_down(Nanos linger) {
   stop_progress_thread();
   Visit visit(*this);
   if (engine_.closed()) return;
-  engine_.roster().announce_goodbye();
+  engine_.say_goodbye();
   auto parted = [&] {
     return engine_.roster().all_peers_left() && engine_.fabric().control_drained();
   };

@@ -1,5 +1,7 @@
 #include "ssp_coll/native/engine/engine.hpp"
 
+#include "ssp_coll/native/cuda/api.hpp"
+
 namespace ssp {
 
 Engine::Engine(std::shared_ptr<rdma::Fabric> fabric, Nanos latency, bool traced)
@@ -13,6 +15,8 @@ template <class Work>
 void Engine::guarded(int peer, Work&& work) {
   try {
     work();
+  } catch (const cuda::Error& error) {
+    roster_.fail({Failure::Kind::gpu, fabric_->rank(), fabric_->rank(), error.what()});
   } catch (const rdma::TransportError& error) {
     on_fault(peer, error.what());
   } catch (const rdma::ResourceError& error) {
@@ -45,6 +49,12 @@ void Engine::end() {
   for (auto& [key, channel] : by_key_) channel->end();
   roster_.announce_end();
   on_peer_ended();
+}
+
+void Engine::say_goodbye() {
+  leaving_ = true;
+  for (auto& [key, channel] : by_key_) channel->let_go_of_peers();
+  roster_.announce_goodbye();
 }
 
 void Engine::close() {
@@ -157,10 +167,11 @@ void Engine::on_fault(int peer, const std::string& reason) {
 
 void Engine::on_handshake(const std::string& key) {
   auto found = by_key_.find(key);
-  if (found != by_key_.end()) guarded(-1, [&] { found->second->review_handshake(); });
+  if (found != by_key_.end() && !leaving_) guarded(-1, [&] { found->second->review_handshake(); });
 }
 
 void Engine::on_peer_ended() {
+  if (leaving_) return;
   for (auto& [key, channel] : by_key_) guarded(-1, [&] { channel->review_handshake(); });
 }
 

@@ -19,13 +19,15 @@ class Engine final : rdma::Receiver, public Roster::Listener {
   Roster& roster() { return roster_; }
   Trace* trace() { return trace_.get(); }
   // After a failure no channel moves again, so the caller's arrays are no longer touched.
-  bool halted() const { return closed_ || roster_.failure(); }
+  bool halted() const { return leaving_ || closed_ || roster_.failure(); }
   bool closed() const { return closed_; }
 
   void open(const std::shared_ptr<Channel>&);
   void release(Channel&);
   // This rank has ended cleanly.
   void end();
+  // Stops every channel, and tells the peers that their memory is no longer read.
+  void say_goodbye();
   void close();
 
   // One round of work. Returns whether another could find more.
@@ -88,6 +90,7 @@ class Engine final : rdma::Receiver, public Roster::Listener {
   uint64_t empty_polls_ = 0;
   uint32_t channel_ids_ = 0;
   int attentive_ = 0;
+  bool leaving_ = false;
   bool closed_ = false;
 };
 

@@ -12,7 +12,8 @@ void Roster::tell_all(const Encoder& message) {
 
 void Roster::send_offer(int peer, const std::string& key, const Offer& offer) {
   Encoder message;
-  message.put(Kind::offer).put(key).put(offer.signature).put(offer.context).put(offer.address);
+  message.put(Kind::offer).put(key).put(offer.signature).put(offer.context);
+  message.put(offer.memory).put(offer.address);
   fabric_.send_control(peer, message.bytes());
 }
 
@@ -85,7 +86,8 @@ void Roster::on_message(int peer, std::string_view bytes) {
   switch (message.get<Kind>()) {
     case Kind::offer: {
       std::string key = message.text();
-      handshakes_[key].offers[peer] = {message.text(), message.text(), message.get<Address>()};
+      handshakes_[key].offers[peer] = {message.text(), message.text(), message.text(),
+                                       message.get<Address>()};
       listener_.on_handshake(key);
       break;
     }

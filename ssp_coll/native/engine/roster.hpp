@@ -33,6 +33,7 @@ struct Address {
 struct Offer {
   std::string signature;  // must be equal on all ranks
   std::string context;    // only for Python
+  std::string memory;     // how to reach the rank's GPU memory; empty for host memory
   Address address;
 };
 
@@ -49,7 +50,7 @@ struct Report {
 };
 
 struct Failure {
-  enum class Kind : uint8_t { lost, transport, resource, internal };
+  enum class Kind : uint8_t { lost, transport, resource, internal, gpu };
   Kind kind;
   int rank;
   int witness;  // the rank that saw it first

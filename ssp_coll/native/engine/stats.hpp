@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <string>
 
 #include "ssp_coll/native/engine/clock.hpp"
 
@@ -15,6 +16,7 @@ struct Stats {
   uint64_t memory_bytes = 0;
   uint64_t last_staleness = 0;
   std::map<uint64_t, uint64_t> staleness_histogram;
+  std::string gpu_path;
   Nanos blocked{0};
   std::map<int, Nanos> blocked_on;
 };

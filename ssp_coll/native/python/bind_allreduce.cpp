@@ -1,6 +1,8 @@
 // NumPy's own API is used here because the buffer protocol would double the cost of a small call.
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
@@ -22,6 +24,7 @@ using Visit = Driver::Visit;
 using NodeTuple = std::pair<std::vector<int>, std::vector<int>>;
 using ProgramTuples = std::vector<std::tuple<size_t, size_t, std::vector<NodeTuple>>>;
 using SpecTuple = std::tuple<int, int, bool, bool, uint64_t>;
+using GpuTuple = std::optional<std::tuple<int, cuda::Kernels, int>>;
 using IdentityTuple = std::tuple<std::string, std::string, std::string, std::string>;
 
 Program to_program(const ProgramTuples& segments) {
@@ -38,18 +41,42 @@ Spec to_spec(const SpecTuple& spec) {
   return {static_cast<Dtype>(dtype), static_cast<Op>(op), mean, once, staleness};
 }
 
+PyArrayObject* as_array(nb::handle object) {
+  return reinterpret_cast<PyArrayObject*>(object.ptr());
+}
+
+nb::object new_array(nb::handle dtype, const std::vector<npy_intp>& shape, void* data) {
+  PyObject* array = PyArray_NewFromDescr(
+      &PyArray_Type, reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr()), shape.size(),
+      shape.data(), nullptr, data, data ? NPY_ARRAY_CARRAY : 0, nullptr);
+  if (!array) throw nb::python_error();
+  return nb::steal(array);
+}
+
+nb::object array_at(uintptr_t address, const std::vector<npy_intp>& shape, nb::handle dtype,
+                    nb::object keeper) {
+  nb::object array = new_array(dtype, shape, reinterpret_cast<void*>(address));
+  PyArray_SetBaseObject(as_array(array), keeper.release().ptr());
+  return array;
+}
+
 // Why `begin` did not begin a call.
 enum Refusal { kNone, kBusy, kHalted, kSpentBuffer, kBufferAsOut };
 
 class AllreduceHandle : public ChannelHandle {
  public:
   AllreduceHandle(DriverHandle& owner, const IdentityTuple& identity, const ProgramTuples& program,
-                  const SpecTuple& spec, std::vector<npy_intp> shape)
+                  const SpecTuple& spec, std::vector<npy_intp> shape, const GpuTuple& gpu)
       : ChannelHandle{owner.driver, nullptr}, shape_(std::move(shape)) {
     const auto& [key, label, signature, context] = identity;
     const Identity named{key, label, signature, context};
+    Blueprint blueprint{to_program(program), to_spec(spec), {}};
+    if (gpu) {
+      const auto& [index, kernels, direct] = *gpu;
+      blueprint.gpu = {index, kernels, static_cast<cuda::GpuDirect>(direct)};
+    }
     channel = visit(*driver, [&](Visit& visit) {
-      auto created = Allreduce::create(visit.engine(), named, to_program(program), to_spec(spec));
+      auto created = Allreduce::create(visit.engine(), named, blueprint);
       visit.engine().open(created);
       return created;
     });
@@ -65,7 +92,7 @@ class AllreduceHandle : public ChannelHandle {
     if (held_ || driver->forked() || !is_plain(x, NPY_ARRAY_CARRAY_RO)) return nb::none();
     nb::object result;
     if (out.is_none()) {
-      result = new_array(fast_dtype, nullptr);
+      result = new_array(fast_dtype, shape_, nullptr);
     } else if (is_plain(out, NPY_ARRAY_CARRAY) && !overlap_in_part(x, out)) {
       result = nb::borrow(out);
     } else {
@@ -118,19 +145,16 @@ class AllreduceHandle : public ChannelHandle {
     held_.reset();
   }
 
-  // An array over registered memory, or None if there is none to spare.
-  nb::object lend(nb::handle dtype) {
-    using Keeper = std::shared_ptr<rdma::Region>;
-    auto [data, region] = visit(*driver, [&](Visit& visit) {
-      const bool usable = !visit.engine().halted() && !channel->ended();
-      return std::pair(usable ? allreduce().lend() : nullptr, channel->region());
+  // The address of registered memory and what keeps it mapped, or None if there is none to spare.
+  nb::object lend() {
+    using Slot = std::shared_ptr<std::byte>;
+    const Slot slot = visit(*driver, [&](Visit& visit) {
+      return visit.engine().halted() || channel->ended() ? nullptr : allreduce().lend();
     });
-    if (!data) return nb::none();
-    nb::object array = new_array(dtype, data);
-    nb::capsule base(new Keeper(region),
-                     [](void* kept) noexcept { delete static_cast<Keeper*>(kept); });
-    PyArray_SetBaseObject(as_array(array), base.release().ptr());
-    return array;
+    if (!slot) return nb::none();
+    nb::capsule keeper(new Slot(slot),
+                       [](void* kept) noexcept { delete static_cast<Slot*>(kept); });
+    return nb::make_tuple(reinterpret_cast<uintptr_t>(slot.get()), keeper);
   }
 
   Allreduce& allreduce() { return static_cast<Allreduce&>(*channel); }
@@ -139,10 +163,6 @@ class AllreduceHandle : public ChannelHandle {
   nb::object fast_dtype = nb::none();
 
  private:
-  static PyArrayObject* as_array(nb::handle object) {
-    return reinterpret_cast<PyArrayObject*>(object.ptr());
-  }
-
   bool is_plain(nb::handle object, int flags) const {
     if (!PyArray_CheckExact(object.ptr())) return false;
     PyArrayObject* array = as_array(object);
@@ -156,14 +176,6 @@ class AllreduceHandle : public ChannelHandle {
     const auto from = reinterpret_cast<intptr_t>(PyArray_DATA(as_array(x)));
     const auto to = reinterpret_cast<intptr_t>(PyArray_DATA(as_array(out)));
     return from != to && std::abs(from - to) < PyArray_NBYTES(as_array(x));
-  }
-
-  nb::object new_array(nb::handle dtype, void* data) {
-    PyObject* array = PyArray_NewFromDescr(
-        &PyArray_Type, reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr()), shape_.size(),
-        shape_.data(), nullptr, data, data ? NPY_ARRAY_CARRAY : 0, nullptr);
-    if (!array) throw nb::python_error();
-    return nb::steal(array);
   }
 
   // Begins a call and runs `then`. On return the engine has its own copy of x.
@@ -198,7 +210,8 @@ void bind_allreduce(nb::module_& module) {
   using Handle = AllreduceHandle;
   nb::class_<Handle, ChannelHandle>(module, "Allreduce")
       .def(nb::init<DriverHandle&, const IdentityTuple&, const ProgramTuples&, const SpecTuple&,
-                    std::vector<npy_intp>>())
+                    std::vector<npy_intp>, const GpuTuple&>(),
+           "driver"_a, "identity"_a, "program"_a, "spec"_a, "shape"_a, "gpu"_a.none())
       .def("call", &Handle::call, "x"_a.none(), "out"_a.none())
       .def("begin", &Handle::begin)
       .def("begin_flush", &Handle::begin_flush)
@@ -208,6 +221,10 @@ void bind_allreduce(nb::module_& module) {
       .def("collect", &Handle::collect)
       .def("abandon", &Handle::abandon)
       .def("lend", &Handle::lend)
+      .def("owns",
+           [](Handle& self, uintptr_t address) {
+             return self.allreduce().owns(reinterpret_cast<void*>(address));
+           })
       .def(
           "set_fast_dtype", [](Handle& self, nb::object dtype) { self.fast_dtype = dtype; },
           "dtype"_a.none())
@@ -219,6 +236,7 @@ void bind_allreduce(nb::module_& module) {
         return visit(*self.driver,
                      [&](Visit&) { return (self.allreduce().doings() & kFlushingOneName) != 0; });
       });
+  module.def("array_at", &array_at);
   module.def("allreduce_bytes",
              [](const ProgramTuples& program, const SpecTuple& spec, const std::set<int>& remote) {
                return Layout(to_program(program), to_spec(spec), remote).committed;

@@ -119,6 +119,7 @@ nb::dict stats(ChannelHandle& handle) {
   fields["last_staleness"] = stats.last_staleness;
   fields["staleness_histogram"] = stats.staleness_histogram;
   fields["memory_bytes"] = stats.memory_bytes;
+  if (!stats.gpu_path.empty()) fields["gpu_path"] = stats.gpu_path;
   return fields;
 }
 

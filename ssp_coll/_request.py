@@ -1,0 +1,64 @@
+"""A call that has begun."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ssp_coll._stream import Stream
+
+
+class Request:
+    """A call that `WeakAllreduce.start` began. It goes on in the background."""
+
+    __module__ = "ssp_coll"
+
+    def __init__(self, stream: Stream, finish: Callable[[], Any]) -> None:
+        self._stream = stream
+        self._finish: Callable[[], Any] | None = finish
+        self._result: Any = None
+
+    def test(self) -> bool:
+        """Whether the result is ready. Never blocks, and so never times out."""
+        return self._settle(self._poll)
+
+    def wait(self) -> Any:
+        """The result. A second call returns the same object."""
+        self._settle(self._block)
+        return self._result
+
+    def _poll(self) -> bool:
+        stream = self._stream
+        if stream.channel.test():
+            return True
+        failed = stream.session.driver.failure()
+        stream.check_handshake()
+        if failed:
+            stream.session.check_job()
+        return False
+
+    def _block(self) -> bool:
+        if not self._stream.channel.wait():
+            self._stream.await_result()
+        return True
+
+    def _settle(self, advance: Callable[[], bool]) -> bool:
+        if self._finish is None:
+            return True
+        stream = self._stream
+        stream.check_usable()
+        try:
+            if not advance():
+                return False
+            stream.check_usable()
+            self._result, self._finish = self._finish(), None
+            stream.channel.collect()
+        except BaseException as error:
+            stream.spoil(error)
+            raise
+        return True
+
+    def __del__(self) -> None:
+        if self._finish is not None:
+            self._stream.orphan()

@@ -1,0 +1,87 @@
+// The part of the CUDA driver API that the engine uses, loaded at run time. It is declared here so
+// that a build needs no CUDA toolkit; the tests' double of the driver is built from the real
+// cuda.h.
+#pragma once
+
+#include <cstddef>
+
+#include "rdma/native/fabric.hpp"
+
+namespace ssp::cuda {
+
+struct Error : rdma::TransportError {
+  using rdma::TransportError::TransportError;
+};
+
+using Result = int;
+using Device = int;
+using Pointer = unsigned long long;
+using Context = struct OpaqueContext*;
+using Stream = struct OpaqueStream*;
+using Function = struct OpaqueFunction*;
+struct Uuid {
+  char bytes[16];
+};
+struct IpcHandle {
+  char bytes[64];
+};
+
+inline constexpr int kAttributeFlushOptions = 117;
+inline constexpr int kAttributeWritesOrdering = 118;
+inline constexpr int kAttributeDmaBuf = 124;
+inline constexpr int kFlushOptionHost = 1;
+inline constexpr int kScopeOwner = 100;
+inline constexpr int kFlushCurrentContext = 0;
+inline constexpr int kPointerSyncMemops = 6;
+inline constexpr int kHandleDmaBuf = 1;
+inline constexpr unsigned kStreamNonBlocking = 1;
+inline constexpr unsigned kIpcLazyPeerAccess = 1;
+
+#define SSP_CUDA_FUNCTIONS(F)                                                             \
+  F(cuCtxPopCurrent_v2, Context*)                                                         \
+  F(cuCtxPushCurrent_v2, Context)                                                         \
+  F(cuDeviceCanAccessPeer, int*, Device, Device)                                          \
+  F(cuDeviceGet, Device*, int)                                                            \
+  F(cuDeviceGetAttribute, int*, int, Device)                                              \
+  F(cuDeviceGetCount, int*)                                                               \
+  F(cuDeviceGetName, char*, int, Device)                                                  \
+  F(cuDeviceGetPCIBusId, char*, int, Device)                                              \
+  F(cuDeviceGetUuid_v2, Uuid*, Device)                                                    \
+  F(cuDevicePrimaryCtxGetState, Device, unsigned*, int*)                                  \
+  F(cuDevicePrimaryCtxRelease_v2, Device)                                                 \
+  F(cuDevicePrimaryCtxRetain, Context*, Device)                                           \
+  F(cuFlushGPUDirectRDMAWrites, int, int)                                                 \
+  F(cuGetErrorString, Result, const char**)                                               \
+  F(cuInit, unsigned)                                                                     \
+  F(cuIpcCloseMemHandle, Pointer)                                                         \
+  F(cuIpcGetMemHandle, IpcHandle*, Pointer)                                               \
+  F(cuIpcOpenMemHandle_v2, Pointer*, IpcHandle, unsigned)                                 \
+  F(cuLaunchKernel, Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
+    unsigned, Stream, void**, void**)                                                     \
+  F(cuMemAlloc_v2, Pointer*, size_t)                                                      \
+  F(cuMemFree_v2, Pointer)                                                                \
+  F(cuMemGetHandleForAddressRange, void*, Pointer, size_t, int, unsigned long long)       \
+  F(cuMemHostRegister_v2, void*, size_t, unsigned)                                        \
+  F(cuMemHostUnregister, void*)                                                           \
+  F(cuMemcpyDtoHAsync_v2, void*, Pointer, size_t, Stream)                                 \
+  F(cuMemcpyHtoDAsync_v2, Pointer, const void*, size_t, Stream)                           \
+  F(cuPointerSetAttribute, const void*, int, Pointer)                                     \
+  F(cuStreamCreate, Stream*, unsigned)                                                    \
+  F(cuStreamDestroy_v2, Stream)                                                           \
+  F(cuStreamSynchronize, Stream)
+
+struct Api {
+#define SSP_DECLARE(name, ...) Result (*name)(__VA_ARGS__) = nullptr;
+  SSP_CUDA_FUNCTIONS(SSP_DECLARE)
+#undef SSP_DECLARE
+};
+
+// Loads and initializes the driver on first use. Throws Error.
+const Api& api();
+
+// Throws ResourceError if memory ran out, else Error.
+void check(Result, const char* action);
+
+inline Pointer pointer(const void* address) { return reinterpret_cast<Pointer>(address); }
+
+}  // namespace ssp::cuda

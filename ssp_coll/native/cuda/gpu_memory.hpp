@@ -1,0 +1,90 @@
+// A collective's slots and mailboxes in GPU memory, and the path to each neighbour.
+//
+// The channel's host region has the same layout, and is only backed if some path is staged. So a
+// neighbour need not know whether this rank's values are on a GPU. Notices stay in host memory.
+#pragma once
+
+#include <map>
+
+#include "ssp_coll/native/allreduce/layout.hpp"
+#include "ssp_coll/native/cuda/gpu_arithmetic.hpp"
+#include "ssp_coll/native/engine/channel.hpp"
+
+namespace ssp::cuda {
+
+enum class GpuDirect { automatic, required, off };
+
+struct GpuOptions {
+  int index;
+  Kernels kernels;
+  GpuDirect direct;
+};
+
+class GpuMemory {
+ public:
+  // `annex` lays out the mailboxes that same-host senders need if they turn out to be staged.
+  GpuMemory(const GpuOptions&, rdma::Fabric&, const Layout&, const Layout& annex);
+  ~GpuMemory() { gpu_->try_finish(); }
+
+  const std::shared_ptr<Gpu>& gpu() const { return gpu_; }
+  const std::shared_ptr<std::byte>& slots() const { return slots_; }
+  // What the NIC reads and writes, or null if it has to use the host region.
+  const std::shared_ptr<rdma::Region>& registered() const { return registered_; }
+  const std::map<int, size_t>& annex_inboxes() const { return annex_inboxes_; }
+  size_t bytes() const { return bytes_; }
+  // The paths in use, and why any is staged.
+  std::string describe() const;
+
+  // Offer::memory.
+  std::string terms() const;
+  void connect(const Handshake&, const std::shared_ptr<rdma::Region>& host);
+  void let_go_of_peers();
+
+  // Makes what the kernels have written there readable by `reader`.
+  void publish(int reader, size_t offset, size_t bytes);
+  // Takes in bytes [begin, end) of a value, and returns the offset that `payload` needs for it.
+  // `on_host` gives the value's place in host memory, and is called only if it is there.
+  template <class OnHost>
+  size_t admit(int sender, size_t offset, size_t mailbox, size_t begin, size_t end,
+               const OnHost& on_host) {
+    const Route& route = routes_.at(sender);
+    if (route.path == Path::rdma) gpu_->note_remote_write();
+    if (route.path != Path::staged) return offset;
+    if (end > begin) {
+      gpu_->copy_to_device(payload(sender, mailbox, end) + begin, on_host() + begin, end - begin);
+    }
+    return mailbox;
+  }
+  std::byte* payload(int sender, size_t offset, size_t bytes) const;
+
+ private:
+  enum class Path { ipc, rdma, staged };
+  struct Route {
+    Path path;
+    bool same_host;
+    std::string description;
+    std::shared_ptr<std::byte> arrivals;  // where this peer's values are read
+    size_t arrival_bytes;
+  };
+
+  // Returns why it failed, or else how it was done.
+  std::string register_slots(rdma::Fabric&, size_t bytes);
+  // Returns why it cannot be done, or nothing.
+  std::string open_in_place(Route&, const std::string& peer_terms, bool reads);
+
+  const std::shared_ptr<Gpu> gpu_;
+  const GpuDirect direct_;
+  const std::map<int, size_t> annex_inboxes_;
+  const size_t slot_bytes_;
+  const size_t annex_bytes_;
+  size_t bytes_;
+  std::shared_ptr<std::byte> slots_;
+  std::shared_ptr<rdma::Region> registered_;
+  std::optional<IpcHandle> handle_;
+  std::map<int, Route> routes_;
+  std::shared_ptr<rdma::Region> host_;
+  std::shared_ptr<void> pinned_;
+  std::tuple<size_t, size_t, uint64_t> last_staged_;
+};
+
+}  // namespace ssp::cuda

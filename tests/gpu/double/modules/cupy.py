@@ -1,0 +1,195 @@
+"""A double of the little of CuPy that ssp-coll uses, over the double of the driver.
+
+As on a GPU, work on arrays is only queued, and runs when its stream is synchronized.
+"""
+
+import contextlib
+import ctypes
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+
+from gpu.double.build import host_kernels
+
+_driver = ctypes.CDLL("libcuda.so.1")
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def _context():
+    _driver.cuCtxPushCurrent_v2(None)
+    try:
+        yield
+    finally:
+        _driver.cuCtxPopCurrent_v2(None)
+
+
+class Stream:
+    def __init__(self):
+        self._queue = []
+
+    def __enter__(self):
+        self._outer, _thread.stream = get_current_stream(), self
+        return self
+
+    def __exit__(self, *_):
+        _thread.stream = self._outer
+
+    def enqueue(self, work):
+        self._queue.append(work)
+
+    def synchronize(self):
+        _driver.double_begin_work()
+        try:
+            while self._queue:
+                self._queue.pop(0)()
+        finally:
+            _driver.double_end_work()
+
+
+_default_stream = Stream()
+
+
+def get_current_stream():
+    return getattr(_thread, "stream", _default_stream)
+
+
+class Device:
+    def __init__(self, index=None):
+        self.id = getattr(_thread, "device", 0) if index is None else index
+
+    def use(self):
+        _thread.device = self.id
+
+    def __enter__(self):
+        self._outer = Device()
+        self.use()
+        return self
+
+    def __exit__(self, *_):
+        self._outer.use()
+
+
+class UnownedMemory:
+    def __init__(self, ptr, size, owner, device_id):
+        self.ptr, self.owner, self.device_id = ptr, owner, device_id
+
+
+class _Memory:
+    def __init__(self, size):
+        self.device_id = Device().id
+        address = ctypes.c_ulonglong(0)
+        if size:
+            with _context():
+                assert _driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(size)) == 0
+        self.ptr = address.value
+
+    def __del__(self, driver=_driver, pointer=ctypes.c_ulonglong):
+        if self.ptr:
+            driver.cuCtxPushCurrent_v2(None)
+            driver.cuMemFree_v2(pointer(self.ptr))
+            driver.cuCtxPopCurrent_v2(None)
+
+
+class MemoryPointer:
+    def __init__(self, mem, offset):
+        self.mem, self.ptr = mem, mem.ptr + offset
+
+
+class ndarray:
+    """Wraps a NumPy array over device memory, which faults if it is read outside queued work."""
+
+    def __init__(self, shape, dtype=float, memptr=None):
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        self._memory = (memptr or MemoryPointer(_Memory(size), 0)).mem
+        memory = (ctypes.c_char * size).from_address(self._memory.ptr) if size else bytearray()
+        self._values = np.frombuffer(memory, dtype).reshape(shape)
+
+    def __getattr__(self, name):
+        if name in ("shape", "dtype", "ndim", "size", "nbytes", "flags"):
+            return getattr(self._values, name)
+        raise AttributeError(name)
+
+    @property
+    def device(self):
+        return Device(self._memory.device_id)
+
+    @property
+    def data(self):
+        return SimpleNamespace(ptr=self._values.ctypes.data if self.size else 0)
+
+    @property
+    def T(self):
+        return self._sharing(self._values.T)
+
+    def view(self, dtype):
+        return self._sharing(self._values.view(dtype))
+
+    def __getitem__(self, index):
+        assert index is ... or isinstance(index, slice), "the double only has views"
+        return self._sharing(self._values[index])
+
+    def __setitem__(self, index, value):
+        assert isinstance(value, ndarray) or np.isscalar(value), "CuPy takes no host array here"
+
+        def assign():
+            self._values[index] = value._values if isinstance(value, ndarray) else value
+
+        get_current_stream().enqueue(assign)
+
+    def __dlpack__(self, **_):
+        return self
+
+    def __array__(self, *_, **__):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+    def copy(self, order="C"):
+        copied = empty(self.shape, self.dtype)
+        copied[...] = self
+        return copied
+
+    def get(self, order="C"):
+        host = np.empty(self.shape, self.dtype)
+        get_current_stream().enqueue(lambda: np.copyto(host, self._values))
+        get_current_stream().synchronize()
+        return host
+
+    def _sharing(self, values):
+        shared = object.__new__(ndarray)
+        shared._memory, shared._values = self._memory, values
+        return shared
+
+
+def empty(shape, dtype=float):
+    return ndarray(shape, dtype)
+
+
+def asarray(values):
+    values = np.array(values)
+    array = empty(values.shape, values.dtype)
+    get_current_stream().enqueue(lambda: np.copyto(array._values, values))
+    return array
+
+
+def from_dlpack(x):
+    """The double's own protocol: the producer hands over an array of this module."""
+    return x.__dlpack__(stream=get_current_stream())
+
+
+class RawModule:
+    def __init__(self, *, code, options=()):
+        self._library = ctypes.CDLL(str(host_kernels(code)))
+
+    def get_function(self, name):
+        handle = ctypes.addressof(ctypes.c_char.in_dll(self._library, f"{name}_handle"))
+        return SimpleNamespace(kernel=SimpleNamespace(ptr=handle))
+
+
+cuda = SimpleNamespace(
+    Device=Device,
+    MemoryPointer=MemoryPointer,
+    Stream=Stream,
+    UnownedMemory=UnownedMemory,
+    get_current_stream=get_current_stream,
+)

@@ -1,0 +1,118 @@
+"""Which path the data takes, on the double of the CUDA driver."""
+
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import ssp_coll
+from support.ranks import Job
+
+
+def reduce_on_gpus(rank, transport, on_host=()):
+    """The sum of two calls, the path, and this rank's GPU."""
+    import cupy
+
+    ssp_coll.init(transport=transport, timeout=60)
+    total = 0
+    for staleness in (0, 1):
+        values = np.arange(1000.0, dtype=np.float32) * (rank + 1)
+        x = values if rank in on_host else cupy.asarray(values)
+        result = ssp_coll.weak_allreduce(x, f"s{staleness}", staleness=staleness, delivery="once")
+        total = total + (result if rank in on_host else result.get())
+    right = np.array_equal(total, np.arange(1000.0) * 6)
+    return right, ssp_coll.stats("s0").gpu_path, cupy.cuda.Device().id
+
+
+def paths(transport, **kwargs):
+    with Job(2, join=False) as job:
+        right, described, gpus = zip(*job.run(reduce_on_gpus, transport, **kwargs), strict=True)
+        job.end()
+        assert job.statuses() == [0, 0], job.output(0) + job.output(1)
+    assert all(right)
+    return described, gpus
+
+
+@pytest.mark.parametrize(
+    ("options", "transport", "path"),
+    [
+        ("", "shm", "CUDA IPC"),
+        ("gpus=2", "shm", "CUDA IPC"),
+        ("gpus=2 no-peer-access", "shm", "because the ranks' GPUs have no peer access"),
+        ("no-ipc", "shm", "because CUDA IPC is not available"),
+        ("", "tcp", "because the transport is tcp"),
+        *(
+            pytest.param(options, "verbs", path, marks=pytest.mark.verbs)
+            for options, path in [
+                ("dmabuf peermem", "GPUDirect RDMA through dma-buf"),
+                ("peermem", "GPUDirect RDMA through nvidia-peermem"),
+                ("", "because the NIC takes GPU memory neither by dma-buf"),
+                ("dmabuf no-flush", "because the GPU cannot flush"),
+            ]
+        ),
+    ],
+)
+def test_stats_name_the_path(cuda_double, options, transport, path):
+    cuda_double(options)
+    described, gpus = paths(transport)
+    assert all(path in text for text in described), described
+    assert gpus == ((0, 1) if "gpus=2" in options else (0, 0))
+
+
+@pytest.mark.verbs
+def test_a_missing_flush_gives_wrong_values(cuda_double):
+    cuda_double("dmabuf", "ignore-flush")
+    with Job(2, join=False) as job:
+        assert not any(right for right, _, _ in job.run(reduce_on_gpus, "verbs"))
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_one_rank_on_the_host_and_one_on_a_gpu(cuda_double, transport):
+    cuda_double()
+    (on_host, on_gpu), _ = paths(transport, on_host=[0])
+    assert on_host is None
+    assert on_gpu.startswith("staged")
+
+
+def test_gpudirect_can_be_required(cuda_double, monkeypatch):
+    cuda_double()
+    monkeypatch.setenv("SSP_GPUDIRECT", "require")
+    with Job(2, join=False) as job:
+        errors = [outcome.error for outcome in job.attempt(reduce_on_gpus, "tcp")]
+    for error in errors:
+        assert isinstance(error, ssp_coll.TransportError)
+        assert "SSP_GPUDIRECT=require" in str(error)
+
+
+def open_a_huge_name(comm):
+    ssp_coll.WeakAllreduce("huge", 1 << 28, "float32", device="cuda")
+
+
+def test_too_little_gpu_memory(cuda_double):
+    cuda_double()
+    with Job(1) as job:
+        (outcome,) = job.attempt(open_a_huge_name)
+    assert isinstance(outcome.error, ssp_coll.ResourceError)
+    assert "3072 MiB" in str(outcome.error)
+
+
+def test_the_double_faults_on_a_host_read(cuda_double):
+    cuda_double()
+    program = "import ctypes, cupy; x = cupy.empty(4); ctypes.string_at(x.data.ptr, 1)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGSEGV
+
+
+def test_host_arrays_never_touch_cuda():
+    program = (
+        "import sys, numpy, ssp_coll; ssp_coll.weak_allreduce(numpy.ones(3), 'x');"
+        "assert 'cupy' not in sys.modules and 'libcuda' not in open('/proc/self/maps').read()"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_asking_for_a_gpu_without_cupy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(ssp_coll.UsageError, match=r"need CuPy.*\[cuda12\]"):
+        ssp_coll._cuda.require_gpu()
