@@ -34,6 +34,7 @@ class Srun(Wrapper):
             )
         command = [srun or "srun", f"--ntasks={options.ranks}", "--export=ALL"]
         command += ["--label", "--input=0", "--kill-on-bad-exit=1"]
+        command.append("--disable-status")  # So that one Ctrl-C reaches the ranks.
         if options.hosts:
             hosts = [host for host, _ in place_ranks(options.hosts, options.ranks)]
             command += [f"--nodes={len(hosts)}", f"--nodelist={','.join(hosts)}"]

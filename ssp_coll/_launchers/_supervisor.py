@@ -211,8 +211,7 @@ class Supervisor:
                 self._kill_at = time.monotonic()
             else:
                 for child in self._running:
-                    # srun answers one SIGINT with a list of its tasks.
-                    child.signal_group(signal.SIGTERM if child.rank is None else signal.SIGINT)
+                    child.signal_group(signal.SIGINT)
                 self._end_in(self._patience)
 
     def _end_in(self, seconds: float) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -107,12 +108,13 @@ def test_a_failure_ends_the_step_and_is_shown(jobs, slurm):
     assert "the first error came from rank 1: KeyError: 'boom'" in result.err
 
 
-def test_a_killed_launcher_leaves_no_task(jobs, slurm):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_ctrl_c_or_a_killed_launcher_leaves_no_task(jobs, slurm, number):
     script = jobs.script("mark(f'pid{join().rank}', os.getpid()); time.sleep(600)")
     shell = ["sh", "-c", '"$@" & echo $! > launcher; read -r _', "sh"]
     allocation = jobs.start([*slurm, "salloc", "-n2", *shell, *SSP_RUN, "-n", 2, script])
     tasks = [jobs.await_mark(f"pid{rank}") for rank in range(2)]
-    os.kill(int(jobs.await_mark("launcher")), 9)
+    os.kill(int(jobs.await_mark("launcher")), number)
     wait_until(lambda: not any(map(is_running, tasks)))
     allocation.communicate(b"\n")
 

@@ -63,8 +63,9 @@ def test_a_listener_without_the_secret_is_not_believed(jobs):
         environment = rank_environments(2, port=listener.getsockname()[1])[1]
         (rank,) = jobs.start_ranks([environment], "report_error(join)")
         with listener.accept()[0] as sock:
+            sock.settimeout(10)
             sock.sendall(MAGIC + bytes(24))
-            answer = sock.recv(ANSWER_BYTES, socket.MSG_WAITALL)
+            answer = sock.makefile("rb", 0).read(ANSWER_BYTES)
             sock.sendall(answer[-32:])  # The rank's own proof must not serve as ours.
             assert read_to_end(sock) == b""
     assert finish(rank).report["code"] == "E111"
