@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -239,6 +240,8 @@ def main() -> None:
     parts = parser.parse_args().parts or list(PARTS)
     if unknown := [part for part in parts if part not in PARTS]:
         parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(PARTS)}")
+    if (load := os.getloadavg()[0]) > len(os.sched_getaffinity(0)) / 2:
+        print(f"**The load was {load:.1f} at the start. Other work hurts a spinning MPI most.**\n")
     WORK.mkdir(parents=True, exist_ok=True)
     try:
         for part in parts:

@@ -97,6 +97,7 @@ def test_calibration_and_cpu_use(tmp_path):
 
 
 @pytest.mark.verbs
+@pytest.mark.timeout(900)  # Python starts six times, and slowly in an emulated guest.
 def test_each_verbs_switch_shows_in_the_work_per_call(bench):
     def work(switches):
         flags = f"--transport verbs --peers none --forms persistent --sizes 8 --iters 64 {switches}"
