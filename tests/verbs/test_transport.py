@@ -1,14 +1,16 @@
 """What the verbs transport does beyond the promises that all transports share."""
 
+import mmap
 import os
 import resource
+import tempfile
 import time
 
 import numpy as np
 import pytest
 
 from fabric_ranks import run
-from rdma import ResourceError
+from rdma import ResourceError, TransportError
 from rdma._fabric import Wake
 from rdma.verbs_options import VerbsOptions
 
@@ -272,3 +274,25 @@ def test_ports_with_no_path_between_them_fault_and_do_not_hang(two_devices):
 
     for reason in run(2, body):
         assert b"path" in reason
+
+
+def test_gpu_regions_are_never_inline_and_a_refusal_does_no_harm():
+    def body(me):
+        mailbox, keys = me.shared_region(4096)
+        link = greet(me)
+        with mmap.mmap(-1, 4096) as memory, tempfile.TemporaryFile() as not_a_dma_buf:
+            memory[:4] = b"data"  # host memory stands in for a GPU's
+            address = np.frombuffer(memory, np.uint8).ctypes.data
+            with pytest.raises(TransportError, match="ibv_reg_dmabuf_mr"):
+                me.fabric.enroll_device(address, 4096, not_a_dma_buf.fileno())
+            with pytest.raises(TransportError, match=r"GPU memory .* ibv_reg_mr"):
+                me.fabric.enroll_device(4096, 4096)
+            link.write(me.fabric.enroll_device(address, 4096), 0, keys[me.peer], 0, 4)
+            link.notify(b"written")
+            me.receive("notice")
+            me.swap()
+        assert bytes(mailbox)[:4] == b"data"
+        return counters(me)
+
+    for seen in on_verbs(body):
+        assert (seen["work_requests"], seen["inline_posts"]) == (3, 2)

@@ -46,7 +46,8 @@ Connection::Connection(Adapter& adapter, uint32_t peer)
     : adapter_(adapter),
       first_packet_(std::random_device()() & kPacketNumberMask),
       rings_(map_rings()),
-      registration_(adapter.devices, rings_.get(), kBothRingsBytes, adapter.config.numa_node) {
+      registration_(Registration::of_host(adapter.devices, rings_.get(), kBothRingsBytes,
+                                          adapter.config.numa_node)) {
   while (made_.size() < adapter.devices.size() * adapter.config.queue_pairs) {
     made_.push_back(std::make_unique<Lane>(adapter, peer, made_.size()));
   }

@@ -123,7 +123,8 @@ void Lane::add(const Transfer& transfer, const std::shared_ptr<Region>& owner) {
   request.wr.rdma.rkey = transfer.remote_key;
 
   Tally& tally = adapter_.tally;
-  if (transfer.bytes > 0 && transfer.bytes <= inline_bytes_) {
+  // The processor copies inline data, and it cannot read a GPU's memory.
+  if (transfer.bytes > 0 && transfer.bytes <= inline_bytes_ && !(owner && owner->on_device())) {
     request.send_flags = IBV_SEND_INLINE;
     ++tally.inline_posts;
     if (owner) held_until_posted_.push_back(owner);

@@ -19,15 +19,23 @@ namespace {
                        "libibverbs (Red Hat)");
 }
 
+// A preloaded definition comes first, as it would if the library were linked in.
+template <class Function>
+bool resolve(void* handle, const char* name, Function& function) {
+  void* preloaded = dlsym(RTLD_DEFAULT, name);
+  function = reinterpret_cast<Function>(preloaded ? preloaded : dlsym(handle, name));
+  return function != nullptr;
+}
+
 Library load() {
   void* handle = dlopen("libibverbs.so.1", RTLD_NOW);
   if (!handle) throw_not_loaded();
   Library library;
-#define RDMA_RESOLVE(name)                                                              \
-  library.name = reinterpret_cast<decltype(library.name)>(dlsym(handle, "ibv_" #name)); \
-  if (!library.name) throw_not_loaded();
+#define RDMA_RESOLVE(name) \
+  if (!resolve(handle, "ibv_" #name, library.name)) throw_not_loaded();
   RDMA_VERBS_FUNCTIONS(RDMA_RESOLVE)
 #undef RDMA_RESOLVE
+  resolve(handle, "ibv_reg_dmabuf_mr", library.reg_dmabuf_mr);
   // Refused if another user of the library, such as MPI, has registered memory already.
   library.guards_forks = library.fork_init() == 0;
   return library;

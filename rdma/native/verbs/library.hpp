@@ -47,6 +47,9 @@ struct Library {
 #define RDMA_DECLARE(name) decltype(&::ibv_##name) name = nullptr;
   RDMA_VERBS_FUNCTIONS(RDMA_DECLARE)
 #undef RDMA_DECLARE
+  // Null before rdma-core 34, whose headers do not declare it either.
+  ibv_mr* (*reg_dmabuf_mr)(ibv_pd*, uint64_t offset, size_t length, uint64_t iova, int fd,
+                           int access) = nullptr;
   bool guards_forks = false;  // whether registered pages stay with the parent by themselves
 };
 

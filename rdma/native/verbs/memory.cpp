@@ -12,6 +12,8 @@
 namespace rdma::verbs {
 namespace {
 
+constexpr int kAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
+
 // Pinned pages cannot move, so this comes first. A refusal, as in many containers, only costs time.
 void prefer_node(std::byte* data, size_t bytes, size_t node) {
   constexpr size_t kBits = 8 * sizeof(unsigned long);
@@ -23,20 +25,44 @@ void prefer_node(std::byte* data, size_t bytes, size_t node) {
 
 }  // namespace
 
-Registration::Registration(const Devices& devices, std::byte* data, size_t bytes, int numa_node)
-    : devices_(devices) {
+Registration Registration::of_host(const Devices& devices, std::byte* data, size_t bytes,
+                                   int numa_node) {
   if (numa_node >= 0) prefer_node(data, bytes, numa_node);
   // Before Linux 5.12, copy-on-write after a fork can take a pinned page away from the parent.
   if (!ibv().guards_forks) madvise(data, bytes, MADV_DONTFORK);
-  constexpr int kAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
-  for (size_t rail = 0; rail < devices.size(); ++rail) {
+  Registration registration(devices);
+  for (const auto& device : devices) {
     // Each device's registration counts against the memlock limit by itself.
-    regions_.push_back(own(ibv().reg_mr(devices[rail]->domain.get(), data, bytes, kAccess),
-                           ibv().dereg_mr, "register memory for RDMA",
-                           bytes * (devices.size() - rail)));
-    local_keys[rail] = regions_.back()->lkey;
-    remote_keys[rail] = regions_.back()->rkey;
+    const size_t still_to_pin = bytes * (devices.size() - registration.regions_.size());
+    registration.add(own(ibv().reg_mr(device->domain.get(), data, bytes, kAccess), ibv().dereg_mr,
+                         "register memory for RDMA", still_to_pin));
   }
+  return registration;
+}
+
+Registration Registration::of_gpu(const Devices& devices, std::byte* data, size_t bytes,
+                                  int dmabuf_fd) {
+  if (dmabuf_fd >= 0 && !ibv().reg_dmabuf_mr) {
+    throw TransportError("this libibverbs has no ibv_reg_dmabuf_mr, which came with rdma-core 34");
+  }
+  const std::string call = dmabuf_fd < 0 ? "ibv_reg_mr" : "ibv_reg_dmabuf_mr";
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  Registration registration(devices);
+  for (const auto& device : devices) {
+    const std::string action = "register GPU memory on " + device->rail.device + " with " + call;
+    ibv_pd* domain = device->domain.get();
+    ibv_mr* region = dmabuf_fd < 0
+                         ? ibv().reg_mr(domain, data, bytes, kAccess)
+                         : ibv().reg_dmabuf_mr(domain, 0, bytes, address, dmabuf_fd, kAccess);
+    registration.add(own(region, ibv().dereg_mr, action.c_str()));
+  }
+  return registration;
+}
+
+void Registration::add(Owned<ibv_mr> region) {
+  local_keys[regions_.size()] = region->lkey;
+  remote_keys[regions_.size()] = region->rkey;
+  regions_.push_back(std::move(region));
 }
 
 std::shared_ptr<void> Registry::add(Registration registration, std::byte* data, RegionKey& key) {

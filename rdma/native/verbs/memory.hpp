@@ -17,13 +17,18 @@ using RailKeys = std::array<uint32_t, kMaxRails>;
 // A range of memory that is pinned and writable by peers, on every device.
 class Registration {
  public:
-  // `data` is page-aligned. Throws ResourceError.
-  Registration(const Devices&, std::byte* data, size_t bytes, int numa_node);
+  // In both, `data` is page-aligned. This one throws ResourceError.
+  static Registration of_host(const Devices&, std::byte* data, size_t bytes, int numa_node);
+  // Without a dma-buf (-1), nvidia-peermem has to pin it. Throws TransportError.
+  static Registration of_gpu(const Devices&, std::byte* data, size_t bytes, int dmabuf_fd);
 
   RailKeys local_keys{};
   RailKeys remote_keys{};
 
  private:
+  explicit Registration(const Devices& devices) : devices_(devices) {}
+  void add(Owned<ibv_mr>);
+
   Devices devices_;  // their protection domains must outlive the regions
   std::vector<Owned<ibv_mr>> regions_;
 };

@@ -34,11 +34,11 @@ class VerbsTransport final : public Transport {
   }
 
   std::shared_ptr<void> enroll(std::byte* data, RegionKey& key) override {
-    if (has_stopped()) throw TransportError("the verbs transport has failed or is closed");
-    if (key.size == 0) return nullptr;
-    ++adapter_.tally.registrations;
-    return adapter_.registry->add({adapter_.devices, data, key.size, adapter_.config.numa_node},
-                                  data, key);
+    return enroll_with(Registration::of_host, data, key, adapter_.config.numa_node);
+  }
+
+  std::shared_ptr<void> enroll_device(std::byte* data, RegionKey& key, int dmabuf_fd) override {
+    return enroll_with(Registration::of_gpu, data, key, dmabuf_fd);
   }
 
   Link& link(int peer) override {
@@ -116,6 +116,15 @@ class VerbsTransport final : public Transport {
 
  private:
   bool has_stopped() const { return adapter_.devices.empty(); }
+
+  std::shared_ptr<void> enroll_with(Registration (*make)(const Devices&, std::byte*, size_t, int),
+                                    std::byte* data, RegionKey& key, int node_or_fd) {
+    if (has_stopped()) throw TransportError("the verbs transport has failed or is closed");
+    if (key.size == 0) return nullptr;
+    Registration registration = make(adapter_.devices, data, key.size, node_or_fd);
+    ++adapter_.tally.registrations;
+    return adapter_.registry->add(std::move(registration), data, key);
+  }
 
   VerbsLink& find_link(int peer) {
     std::unique_ptr<VerbsLink>& link = links_.at(peer);
