@@ -1,4 +1,4 @@
-"""NVIDIA GPUs, their nearest ports and GPUDirect, from sysfs and procfs. CUDA is not touched."""
+"""NVIDIA GPUs, their nearest ports and GPUDirect. CUDA is asked only if sysfs shows a GPU."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from rdma.device_choice import Seat, VerbsUnavailable, choose_rails
 from rdma.devices import NumaNode, Port, read_pci_place, read_text
+from ssp_coll import _cuda
 from ssp_coll._doctor.report import Finding, Status
 from ssp_coll._settings import Settings
 
@@ -35,7 +37,19 @@ def check_gpus(
         with suppress(VerbsUnavailable):
             nearest = choose_rails(ports, nodes, settings.verbs, seat)[0].port
         yield _describe_gpu(address, nearest, root)
-    yield _check_gpudirect(settings.gpudirect, bool(ports), root)
+    cuda = _cuda.report()
+    yield _check_cuda(cuda, settings.gpudirect)
+    exports_dma_buf = all(gpu["dmabuf"] for gpu in cuda["gpus"])
+    yield _check_gpudirect(settings.gpudirect, bool(ports), exports_dma_buf, root)
+
+
+def _check_cuda(cuda: dict[str, Any], gpudirect: str) -> Finding:
+    if cuda["problem"]:
+        fix = "check nvidia-smi, CUDA_VISIBLE_DEVICES and the GPUs that the job was given"
+        return Finding("cuda", "warning", cuda["problem"], fix, cuda)
+    path = "host memory, as SSP_GPUDIRECT is off" if gpudirect == "off" else "CUDA IPC"
+    summary = f"visible GPUs: {len(cuda['gpus'])}; within a host their data goes through {path}"
+    return Finding("cuda", "ok", summary, facts=cuda)
 
 
 def _describe_gpu(address: str, nearest: Port | None, root: Path) -> Finding:
@@ -56,19 +70,19 @@ def _describe_gpu(address: str, nearest: Port | None, root: Path) -> Finding:
     return Finding("gpu", "warning", f"{summary}, reaches {nearest} on another node", fix, facts)
 
 
-def _check_gpudirect(setting: str, has_device: bool, root: Path) -> Finding:
+def _check_gpudirect(setting: str, has_device: bool, exports_dma_buf: bool, root: Path) -> Finding:
     driver = read_text(root / "proc/driver/nvidia/version")
     release = read_text(root / "proc/sys/kernel/osrelease")
     kernel = tuple(map(int, re.findall(r"\d+", release)[:2]))
     facts = {
-        "dma_buf": "Open Kernel Module" in driver and kernel >= _DMA_BUF_KERNEL,
+        "dma_buf": "Open Kernel Module" in driver and kernel >= _DMA_BUF_KERNEL and exports_dma_buf,
         "peermem": any((root / "sys" / module).exists() for module in _PEER_MEMORY_MODULES),
     }
     ways = ["dma-buf"] * facts["dma_buf"] + ["nvidia-peermem"] * facts["peermem"]
     if setting == "off":
         return Finding("gpudirect", "note", "SSP_GPUDIRECT turns it off", facts=facts)
     if ways and has_device:
-        summary = f"the kernel and the GPU's driver offer {' and '.join(ways)}"
+        summary = f"the kernel and the GPU's driver offer {', or else '.join(ways)}"
         return Finding("gpudirect", "ok", summary, facts=facts)
     status: Status = "problem" if setting == "require" else "warning" if has_device else "note"
     if not has_device:

@@ -18,11 +18,16 @@ OPEN_DRIVER = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  550.54.1
 CLOSED_DRIVER = "NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54.15"
 
 
+def cuda_with(dmabuf):
+    return {"problem": None, "gpus": [{"dmabuf": dmabuf}]}
+
+
 @pytest.fixture
 def sysfs(tmp_path, monkeypatch):
     # These are slow, and no matter of sysfs.
     monkeypatch.setattr(host_checks, "check_mpi", tuple)
     monkeypatch.setattr("ssp_coll._doctor.verbs.find_pyverbs", lambda: None)
+    monkeypatch.setattr("ssp_coll._cuda.report", lambda: cuda_with(dmabuf=True))
     return FakeSysfs(tmp_path / "sys")
 
 
@@ -95,6 +100,16 @@ def test_gpudirect(sysfs, driver, kernel, peermem, setting, status, words):
     (found,) = examine(sysfs, "gpudirect", gpudirect=setting)
     assert found["status"] == status
     assert words in found["summary"]
+
+
+def test_cuda_is_asked_only_where_there_is_a_gpu_and_can_rule_dma_buf_out(sysfs, monkeypatch):
+    monkeypatch.setattr("ssp_coll._cuda.report", pytest.fail)
+    assert examine(sysfs, "gpu")[0]["status"] == "note"
+    sysfs.add_two_sockets()
+    sysfs.write("../proc/driver/nvidia/version", OPEN_DRIVER)
+    sysfs.write("../proc/sys/kernel/osrelease", "6.8.0")
+    monkeypatch.setattr("ssp_coll._cuda.report", lambda: cuda_with(dmabuf=False))
+    assert not examine(sysfs, "gpudirect")[0]["facts"]["dma_buf"]
 
 
 @pytest.mark.parametrize(
