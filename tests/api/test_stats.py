@@ -8,8 +8,8 @@ import pytest
 import ssp_coll
 from ssp_coll import WeakAllreduce, weak_allreduce
 from support.clocks import Case
-from support.guarantees import Stream, Trial
 from support.ranks import on_ranks
+from support.streams import Stream, Trial
 
 
 @on_ranks(3)

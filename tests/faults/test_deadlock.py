@@ -7,8 +7,8 @@ import pytest
 
 from ssp_coll import CollectiveTimeout, DeadlockError
 from support.faults import assert_raised, block_in, shm_and_tcp, steps
-from support.guarantees import hold_gil
 from support.ranks import Job
+from support.streams import hold_gil
 
 # Longer than it takes to find a cycle, so that a false alarm would have been raised.
 SLOW_SECONDS = 3.0

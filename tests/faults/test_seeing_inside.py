@@ -5,8 +5,8 @@ import re
 import signal
 
 from support.faults import die, settle, shm_and_tcp, steps, wait_until
-from support.guarantees import hold_gil
 from support.ranks import Job
+from support.streams import hold_gil
 
 
 def has_line(text, *patterns):

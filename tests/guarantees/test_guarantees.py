@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from support import guarantees
-from support.guarantees import ALGORITHMS, CHECKS, Trial, cross
+from support.guarantees import ALGORITHMS, CHECKS, cross
 from support.ranks import Job, on_ranks
+from support.streams import Trial
 
 SIZES = (1, 2, 3, 4, 5, 8)
 SCRIPT = Path(guarantees.__file__).with_name("check_guarantees.py")
@@ -27,6 +28,12 @@ def test_each_algorithm(comm, check, algorithm):
 @pytest.mark.parametrize("check", TOGETHER)
 def test_all_algorithms_at_once(comm, check):
     CHECKS[check](Trial(comm), cross())
+
+
+@on_ranks(4, transports=("shm", "tcp"))
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_quiet_arrival(comm, algorithm):
+    guarantees.quiet_arrival(Trial(comm), cross([algorithm]))
 
 
 @on_ranks(2, 3, 8)

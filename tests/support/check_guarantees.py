@@ -16,6 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import ssp_coll
 from support import guarantees
+from support.streams import Trial
 
 
 def parse_arguments():
@@ -39,7 +40,7 @@ def parse_arguments():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--arrays",
-        default="support.guarantees:HostArrays",
+        default="support.streams:HostArrays",
         metavar="MODULE:CLASS",
         help="the kind of array to pass; it is made before init()",
     )
@@ -54,7 +55,7 @@ def main():
     cases = guarantees.cross(given.algorithms, given.staleness, given.deliveries, given.lengths)
     arrays = pkgutil.resolve_name(given.arrays)()
     comm = ssp_coll.init()
-    trial = guarantees.Trial(comm, arrays, given.seed, given.calls)
+    trial = Trial(comm, arrays, given.seed, given.calls)
     for name, check in guarantees.CHECKS.items():
         if name in given.checks:
             began = time.monotonic()

@@ -9,7 +9,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import ssp_coll
 from support.clocks import seeded
-from support.guarantees import Stream, Trial, cross
+from support.guarantees import cross
+from support.streams import Stream, Trial
 from support.usage import descriptor_count, resident_bytes
 
 ROUND_CALLS = 200  # with 8 ranks, a ledger tells 255 clocks apart
