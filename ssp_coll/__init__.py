@@ -19,6 +19,7 @@ from ssp_coll._errors import (
 from ssp_coll._probe import record
 from ssp_coll._request import Request
 from ssp_coll._stats import Stats
+from ssp_coll._table import Table
 
 __version__ = "0.1.0"
 
@@ -35,6 +36,7 @@ __all__ = [
     "SspError",
     "SspWarning",
     "Stats",
+    "Table",
     "TransportError",
     "UnwaitedRequestWarning",
     "UsageError",

@@ -36,6 +36,7 @@ void note_this_thread();
 void bind_driver(nb::module_&);
 void bind_allreduce(nb::module_&);
 void bind_cuda(nb::module_&);
+void bind_table(nb::module_&);
 void bind_exit_status(nb::module_&);
 
 }  // namespace ssp

@@ -10,5 +10,6 @@ NB_MODULE(_engine, module) {
   ssp::bind_driver(module);
   ssp::bind_allreduce(module);
   ssp::bind_cuda(module);
+  ssp::bind_table(module);
   ssp::bind_exit_status(module);
 }

@@ -1,0 +1,137 @@
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+
+#include <algorithm>
+
+#include "ssp_coll/native/python/bindings.hpp"
+#include "ssp_coll/native/table/table.hpp"
+
+namespace ssp {
+namespace {
+
+using table::Call;
+using table::Shard;
+using table::Table;
+using Visit = Driver::Visit;
+using Names = std::tuple<std::string, std::string, std::string, std::string>;
+
+// Holds the shard apart from Python's object, since the engine drops it without the GIL.
+struct ShardHandle {
+  ShardHandle(uint64_t rows, size_t cols, int dtype, int rank, uint32_t ranks)
+      : shard(std::make_shared<Shard>(table::Shape{rows, cols, static_cast<Dtype>(dtype), ranks},
+                                      rank)) {}
+
+  void list_rows(uint64_t first, size_t count, uintptr_t out) const {
+    for (size_t at = 0; at < count; ++at) {
+      reinterpret_cast<uint64_t*>(out)[at] = shard->shape.row_at({shard->rank, first + at});
+    }
+  }
+
+  void fill(uint64_t first, size_t count, uintptr_t values) const {
+    const table::RowArithmetic arithmetic(shard->shape);
+    for (size_t at = 0; at < count; ++at) {
+      arithmetic.assign(shard->at(first + at),
+                        reinterpret_cast<std::byte*>(values) + at * shard->shape.delta_bytes());
+    }
+  }
+
+  auto bytes() const {
+    return nb::ndarray<nb::numpy, const uint8_t>(shard->at(0),
+                                                 {shard->rows * shard->shape.row_bytes()});
+  }
+
+  std::shared_ptr<Shard> shard;
+};
+
+// How a call stands when it returns to Python.
+enum Outcome { kFinished, kUnderWay, kHalted, kBadRow };
+
+// Python makes one call at a time, and keeps its arrays in `held` until it is over.
+class TableHandle : public ChannelHandle {
+ public:
+  TableHandle(DriverHandle& owner, const Names& names, const ShardHandle& shard, uint64_t staleness,
+              size_t cache_bytes)
+      : ChannelHandle{owner.driver, nullptr}, rows_(shard.shard->shape.rows) {
+    const Identity identity = std::apply([](auto... name) { return Identity{name...}; }, names);
+    channel = visit(*driver, [&](Visit& visit) {
+      auto created =
+          std::make_shared<Table>(visit.engine(), identity, shard.shard, staleness, cache_bytes);
+      visit.engine().open(created);
+      return created;
+    });
+  }
+
+  ~TableHandle() {
+    if (!driver->forked()) abandon();
+  }
+
+  template <Call::Kind kind>
+  int call(uintptr_t rows, size_t count, uintptr_t data, bool bulk, nb::object held) {
+    const Call call{kind, bulk, reinterpret_cast<const uint64_t*>(rows), count,
+                    reinterpret_cast<std::byte*>(data)};
+    if (std::any_of(call.rows, call.rows + count, [&](uint64_t row) { return row >= rows_; })) {
+      return kBadRow;
+    }
+    held_ = std::move(held);
+    const Outcome outcome = run([&] { table().begin(call); });
+    if (outcome != kUnderWay) held_.reset();
+    return outcome;
+  }
+
+  int clock() {
+    return run([&] { table().begin({Call::Kind::clock}); });
+  }
+
+  int flush(const std::string& remark) {
+    if (remark.size() > table::kMostRemarkBytes) throw std::length_error("the remark is too long");
+    return run([&] { table().begin_flush(remark); });
+  }
+
+  auto remarks() {
+    return visit(*driver, [&](Visit&) { return table().remarks(); });
+  }
+
+  void abandon() {
+    visit(*driver, [&](Visit&) { table().abandon(); });
+    held_.reset();
+  }
+
+ private:
+  Table& table() { return static_cast<Table&>(*channel); }
+
+  template <class Begin>
+  Outcome run(const Begin& begin) {
+    note_this_thread();
+    return visit(*driver, [&](Visit& visit) {
+      const bool mismatched = channel->state() == Channel::State::mismatched;
+      if (visit.engine().halted() || channel->ended() || mismatched) return kHalted;
+      begin();
+      return wait_briefly(visit, *channel) ? kFinished : kUnderWay;
+    });
+  }
+
+  const uint64_t rows_;
+  nb::object held_;
+};
+
+}  // namespace
+
+void bind_table(nb::module_& module) {
+  nb::class_<ShardHandle>(module, "Shard")
+      .def(nb::init<uint64_t, size_t, int, int, uint32_t>())
+      .def("list_rows", &ShardHandle::list_rows)
+      .def("fill", &ShardHandle::fill)
+      .def("bytes", &ShardHandle::bytes, nb::rv_policy::reference_internal);
+  nb::class_<TableHandle, ChannelHandle>(module, "Table")
+      .def(nb::init<DriverHandle&, const Names&, const ShardHandle&, uint64_t, size_t>())
+      .def("get", &TableHandle::call<Call::Kind::get>)
+      .def("inc", &TableHandle::call<Call::Kind::inc>)
+      .def("clock", &TableHandle::clock)
+      .def("flush", &TableHandle::flush)
+      .def("remarks", &TableHandle::remarks)
+      .def("abandon", &TableHandle::abandon);
+}
+
+}  // namespace ssp

@@ -1,0 +1,140 @@
+// One rank of a table: the caller's operations (table.cpp) and the messages (exchange.cpp).
+//
+// Increments go to each owner in order, followed by the clock that they complete. When the least
+// clock at an owner rises, it pushes the changed rows to those that cache them, followed by that
+// clock. A read waits for that from every owner, and is then a copy plus what is still pending.
+#pragma once
+
+#include "ssp_coll/native/table/cache.hpp"
+#include "ssp_coll/native/table/mail.hpp"
+#include "ssp_coll/native/table/owner.hpp"
+#include "ssp_coll/native/table/pending.hpp"
+
+namespace ssp::table {
+
+// The most text that a flush can carry.
+inline constexpr size_t kMostRemarkBytes = 8 << 10;
+
+struct Call {
+  enum class Kind { none, get, inc, clock, flush };
+  Kind kind = Kind::none;
+  // For checkpoints: a get that leaves the statistics alone, or an inc that replaces the rows.
+  // Those must be the only incs between two flushes.
+  bool bulk = false;
+  const uint64_t* rows = nullptr;
+  size_t count = 0;
+  std::byte* data = nullptr;  // the result, or the deltas
+};
+
+class Table final : public Channel {
+ public:
+  Table(Engine&, Identity, std::shared_ptr<Shard>, uint64_t staleness, size_t cache_bytes);
+
+  // The call's arrays must stay valid until it has finished or been abandoned.
+  void begin(const Call&);
+  void begin_flush(std::string remark);
+  void abandon() { call_ = {}; }
+  // What the ranks that were in the last flush said there.
+  const std::map<int, std::string>& remarks() const { return remarks_; }
+
+  void close() override;
+  bool finished() const override { return call_.kind == Call::Kind::none; }
+  void count_blocked(Nanos) override;
+  Position position() const override { return position_; }
+  std::optional<Position> need() const override;
+  std::set<int> awaited_neighbours() const override;
+  uint64_t least_clock_heard() const override;
+
+ private:
+  struct Peer {
+    explicit Peer(size_t largest) : outbox(largest) {}
+
+    Outbox outbox;
+    size_t outbox_start = 0;  // in this rank's region
+    Position told_covered, told_pushed;
+    bool owed_remark = false;
+
+    std::deque<Message> inbox;
+    uint64_t consumed = 0;
+    uint64_t credited = 0;
+    size_t uncredited_bytes = 0;
+    Position complete;  // how far this rank's view of the peer's rows is
+    uint64_t flushes = 0;
+    std::string remarks[2];  // it can be one flush ahead
+  };
+  struct Miss {
+    size_t index;
+    Slot slot;
+  };
+  // How the call is getting on.
+  struct Work {
+    size_t done = 0;
+    bool reading = false;
+    uint64_t staleness = 0;
+    int cause = -1;
+    Nanos blocked{0};
+    Instant began{};
+  };
+
+  void on_notice(int peer, std::string_view notice) override;
+  void on_running() override { work_.cause = last_to_open_; }
+  void on_end() override;
+  bool advance() override;
+  bool attentive() const override;
+
+  // Each returns whether it stopped only because its turn was over.
+  bool step();
+  bool step_get();
+  bool step_inc();
+  void step_flush();
+  void finish();
+  void move_to(Position);
+  bool is_complete_enough();
+  uint64_t clock_in_this_round(Position) const;
+  uint64_t row_of_call(size_t index) const;
+  void deliver(size_t index, uint64_t row, const std::byte* value);
+
+  void allocate_mailboxes();
+  void consume(int peer, const Message&);
+  void apply(int peer, Topic, const Batch&);
+  uint64_t own_index(uint64_t row) const;
+  // Each returns whether it did anything.
+  bool exchange();
+  bool apply_own_increments();
+  bool send_all(int peer);
+  bool send_remark(int peer);
+  bool send_requests(int peer);
+  bool send_increments(int peer);
+  bool send_rows(int peer, Topic);
+  bool send_positions(int peer);
+  void post(int peer, Topic, size_t count);
+  size_t stride(Topic) const;
+  size_t payload_bytes(Topic, size_t count) const;
+  size_t most_rows(Topic) const;
+  Batch batch_at(const std::byte* payload, Topic, size_t count) const;
+  std::byte* outbox_at(int peer, size_t offset) const;
+  std::byte* next_payload(int peer) const;
+
+  const Shape shape_;
+  const uint64_t staleness_;
+  const size_t rows_per_turn_;
+  size_t largest_payload_ = 0;
+  RowArithmetic arithmetic_;
+  std::optional<Owner> owner_;
+  std::optional<Cache> cache_;
+  std::optional<Pending> pending_;
+  std::vector<Peer> peers_;  // by rank; of this rank's own, only `complete` is used
+
+  Position position_;
+  Call call_;
+  Work work_;
+  std::vector<Miss> misses_;
+  bool assigning_ = false;
+  std::string remark_;
+  std::map<int, std::string> remarks_;
+
+  std::vector<uint64_t> indices_;  // scratch
+  std::vector<Batch> unseen_;      // scratch
+};
+
+}  // namespace ssp::table
