@@ -23,6 +23,7 @@ class Config:
     """`sizes` are bytes. Without `iters`, the length of a turn is calibrated."""
 
     sizes: list[int]
+    device: str
     dtype: str
     op: str
     algorithm: str

@@ -10,11 +10,10 @@ from abc import ABC, abstractmethod
 from itertools import repeat
 from typing import Any
 
-import numpy as np
-
 import ssp_coll
 from ssp_coll._bench.config import Config
 from ssp_coll._bench.values import Array, Values
+from ssp_coll._bench.world import World
 
 _CHECKED_VERSIONS = (1, 2, 0)  # Ends with 0, which the timed calls then repeat.
 
@@ -26,11 +25,12 @@ class Contender(ABC):
     repeats_result = True
     """Whether timed calls leave the reduction of `x` in `out`."""
 
-    def __init__(self, comm: ssp_coll.Communicator, config: Config, x: Array) -> None:
-        self.comm = comm
+    def __init__(self, world: World, config: Config, x: Array) -> None:
+        self.comm = world.comm
+        self.memory = world.memory
         self.config = config
         self.x = x
-        self.out = np.zeros_like(x)
+        self.out: Array = self.memory.empty(x.size, x.dtype)
 
     @abstractmethod
     def run(self, calls: int) -> None:
@@ -40,9 +40,9 @@ class Contender(ABC):
     def align(self) -> None:
         """A barrier in this contender's own library."""
 
-    def drain(self) -> Array | None:
-        """Completes what is still under way, and returns what that delivered."""
-        return None
+    def drain(self) -> None:
+        """Completes what is still under way."""
+        self.memory.synchronize()
 
     def run_on_x(self) -> None:
         """One call that really reads `x`, which a timed call need not do."""
@@ -52,10 +52,10 @@ class Contender(ABC):
     def count_wrong(self, values: Values) -> int:
         wrong = 0
         for version in _CHECKED_VERSIONS:
-            values.fill(self.x, self.comm.rank, version)
-            self.out.fill(0)
+            self.memory.fill(self.x, values, self.comm.rank, version)
+            self.out[...] = 0
             self.run_on_x()
-            wrong += values.count_wrong([self.out], [version])
+            wrong += values.count_wrong([self.memory.on_host(self.out)], [version])
         return wrong
 
     def counters(self) -> dict[str, int]:
@@ -70,8 +70,8 @@ class Contender(ABC):
 
 
 class Persistent(Contender):
-    def __init__(self, comm: ssp_coll.Communicator, config: Config, x: Array) -> None:
-        super().__init__(comm, config, x)
+    def __init__(self, world: World, config: Config, x: Array) -> None:
+        super().__init__(world, config, x)
         self.name = f"{type(self).__name__}/{x.nbytes}"
         self.staleness = config.staleness
         self.adds_up = config.staleness > 0 and config.delivery == "once"
@@ -86,7 +86,7 @@ class Persistent(Contender):
 
     def open(self) -> None:
         self.allreduce = ssp_coll.WeakAllreduce(
-            self.name, self.x.shape, self.x.dtype, comm=self.comm, **self.signature
+            self.name, self.x.shape, self.x.dtype, device=self.config.device, **self.signature
         )
 
     def run(self, calls: int) -> None:
@@ -97,8 +97,10 @@ class Persistent(Contender):
     def align(self) -> None:
         self.comm.barrier()
 
-    def drain(self) -> Array | None:
-        return self.flush() if self.staleness else None
+    def drain(self) -> None:
+        if self.staleness:
+            self.flush()
+        super().drain()
 
     def run_on_x(self) -> None:
         self.run(1)
@@ -109,15 +111,15 @@ class Persistent(Contender):
         # A stale result depends on timing, but what a round has delivered at its end does not.
         delivered = []
         for version in _CHECKED_VERSIONS:
-            values.fill(self.x, self.comm.rank, version)
+            self.memory.fill(self.x, values, self.comm.rank, version)
             self.run_on_x()
             if self.adds_up:
-                delivered.append(self.out.copy())
-        delivered.append(self.flush())
+                delivered.append(self.memory.on_host(self.out).copy())
+        delivered.append(self.memory.on_host(self.flush()))
         return values.count_wrong(delivered, _CHECKED_VERSIONS[-len(delivered) :])
 
-    def flush(self) -> Array:
-        return np.asarray(self.allreduce.flush())
+    def flush(self) -> Any:
+        return self.allreduce.flush()
 
     def stats(self) -> ssp_coll.Stats:
         return self.allreduce.stats()
@@ -128,7 +130,11 @@ class Persistent(Contender):
 
     def facts(self) -> dict[str, Any]:
         stats = self.stats()
-        return {"algorithm": stats.algorithm, "memory_bytes": stats.memory_bytes}
+        return {
+            "algorithm": stats.algorithm,
+            "memory_bytes": stats.memory_bytes,
+            "gpu_path": stats.gpu_path,
+        }
 
     def close(self) -> None:
         self.allreduce.close()
@@ -145,8 +151,8 @@ class Named(Persistent):
         for _ in repeat(None, calls):
             allreduce(x, name, staleness=s, op=op, delivery=delivery, algorithm=algorithm, out=out)
 
-    def flush(self) -> Array:
-        return np.asarray(ssp_coll.flush(self.name))
+    def flush(self) -> Any:
+        return ssp_coll.flush(self.name)
 
     def stats(self) -> ssp_coll.Stats:
         return ssp_coll.stats(self.name)

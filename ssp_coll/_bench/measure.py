@@ -38,12 +38,12 @@ def measure(world: World, config: Config, contenders: dict[str, Contender]) -> d
     logs = {name: _Log() for name in contenders}
     calls = {}
     for name, contender in contenders.items():
-        values.fill(contender.x, world.rank, 0)
+        world.memory.fill(contender.x, values, world.rank, 0)
         if config.check:
             logs[name].wrong = contender.count_wrong(values)
         _turn(world, contender, config.warmup, _Log())
         calls[name] = config.iters or (_PACED_CALLS if config.paced else _fit(world, contender))
-        contender.out.fill(0)
+        contender.out[...] = 0
     names = list(contenders)
     for round_ in range(config.rounds):
         first = round_ % len(names)  # No contender always follows the same pause.
@@ -53,7 +53,7 @@ def measure(world: World, config: Config, contenders: dict[str, Contender]) -> d
     results = {}
     for name, contender in contenders.items():
         if config.check and contender.repeats_result:
-            logs[name].wrong += values.count_wrong([contender.out], [0])
+            logs[name].wrong += values.count_wrong([world.memory.on_host(contender.out)], [0])
         ranks = [_Log(**log) for log in world.gather(vars(logs[name]))]
         results[name] = _combine(config, contender, calls[name], ranks)
     return results
@@ -91,6 +91,7 @@ def _turn(
         contender.drain()
     run, now, sleeps = contender.run, time.perf_counter, []
     gc.disable()
+    world.memory.synchronize()
     contender.align()
     before = contender.counters()
     start = now()

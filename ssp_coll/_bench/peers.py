@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-import ssp_coll
 from ssp_coll._bench.config import Config
 from ssp_coll._bench.contenders import Contender
 from ssp_coll._bench.values import Array
@@ -19,16 +18,16 @@ from ssp_coll._errors import MismatchError
 
 
 class Mpi(Contender):
-    def __init__(self, comm: ssp_coll.Communicator, config: Config, x: Array) -> None:
+    def __init__(self, world: World, config: Config, x: Array) -> None:
         from mpi4py import MPI
 
-        super().__init__(comm, config, x)
-        self.world = MPI.COMM_WORLD
+        super().__init__(world, config, x)
+        self.mpi = MPI.COMM_WORLD
         self.op = {"prod": MPI.PROD, "min": MPI.MIN, "max": MPI.MAX}.get(config.op, MPI.SUM)
-        self.divisor = comm.size if config.op == "mean" else 0
+        self.divisor = world.size if config.op == "mean" else 0
 
     def run(self, calls: int) -> None:
-        allreduce, x, out, op = self.world.Allreduce, self.x, self.out, self.op
+        allreduce, x, out, op = self.mpi.Allreduce, self.x, self.out, self.op
         divisor = self.divisor
         for _ in repeat(None, calls):
             allreduce(x, out, op)
@@ -36,20 +35,20 @@ class Mpi(Contender):
                 out /= divisor
 
     def align(self) -> None:
-        self.world.Barrier()
+        self.mpi.Barrier()
 
 
 class PipelinedMpi(Mpi):
     """Call t starts an `Iallreduce` and waits for that of call t - s."""
 
-    def __init__(self, comm: ssp_coll.Communicator, config: Config, x: Array) -> None:
-        super().__init__(comm, config, x)
+    def __init__(self, world: World, config: Config, x: Array) -> None:
+        super().__init__(world, config, x)
         self.staleness = config.staleness
         self.slots = cycle([np.zeros_like(x) for _ in range(config.staleness + 1)])
         self.pending: deque[tuple[Any, Array]] = deque()
 
     def run(self, calls: int) -> None:
-        start, x, op, slots = self.world.Iallreduce, self.x, self.op, self.slots
+        start, x, op, slots = self.mpi.Iallreduce, self.x, self.op, self.slots
         pending, depth, divisor = self.pending, self.staleness, self.divisor
         for _ in repeat(None, calls):
             slot = next(slots)
@@ -73,11 +72,11 @@ class Gloo(Contender):
 
     repeats_result = False
 
-    def __init__(self, comm: ssp_coll.Communicator, config: Config, x: Array) -> None:
+    def __init__(self, world: World, config: Config, x: Array) -> None:
         import torch
         import torch.distributed as dist
 
-        super().__init__(comm, config, x)
+        super().__init__(world, config, x)
         self.dist = dist
         self.tensor = torch.from_numpy(self.out)
         names = {"prod": "PRODUCT", "min": "MIN", "max": "MAX"}

@@ -38,6 +38,11 @@ def header(config: Config, report: Json) -> list[str]:
         f"transport {report['transport']}, staleness {config.staleness}, "
         f"delivery {config.delivery}, form {config.forms[0]}, median of {config.rounds} rounds",
     ]
+    if report["gpus"]:
+        lines.append(
+            f"arrays are on {report['gpus'][0]['name']}, and their path follows the algorithm; "
+            "peers are left out, since they would need host arrays"
+        )
     if config.paced:
         lines.append(
             f"times include the sleep before each call: {config.compute_ms:g} ms, "
@@ -74,7 +79,7 @@ def line(config: Config, row: Json) -> str:
     cells += [_time(results[form]["time_us"]) for form in config.forms[1:]]
     for peer in config.peers:
         cells += [_time(results[peer]["time_us"]), f"{row['speedup'][config.forms[0]][peer]:.2f}"]
-    return f"{_align(config, cells)}  {ours['algorithm']}"
+    return f"{_align(config, cells)}  {ours['algorithm']} {ours['gpu_path'] or ''}".rstrip()
 
 
 def footer(config: Config, report: Json) -> list[str]:

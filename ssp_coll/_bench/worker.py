@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 import ssp_coll
-from ssp_coll import _settings
+from ssp_coll import _cuda, _settings
 from ssp_coll._bench import contenders, peers, table
 from ssp_coll._bench.config import Config, numpy_dtype
 from ssp_coll._bench.measure import cpu_shares, measure
+from ssp_coll._bench.memory import GpuMemory, HostMemory
 from ssp_coll._bench.world import World
 from ssp_coll.experiments._files import write_json
 from ssp_coll.experiments._machine import describe_machine
@@ -32,8 +33,9 @@ _CONTENDERS: dict[str, type[contenders.Contender]] = {
 
 
 def main(config: Config) -> int:
+    memory = GpuMemory() if config.device == "cuda" else HostMemory()
     with ssp_coll.init() as comm:
-        world = World(comm)
+        world = World(comm, memory)
         report = _begin_report(world, config)
 
         def show(lines: list[str]) -> None:
@@ -85,6 +87,7 @@ def _begin_report(world: World, config: Config) -> dict[str, Any]:
         "hosts": world.hosts,
         "transport": transport,
         "verbs": vars(_settings.load().verbs) if "verbs" in transport else None,
+        "gpus": _cuda.report()["gpus"] if config.device == "cuda" else [],
         "libraries": libraries,
         "cpu_share": None,
         "rows": [],
@@ -95,10 +98,9 @@ def _measure_size(
     world: World, config: Config, size: int, report: dict[str, Any]
 ) -> dict[str, Any]:
     dtype = numpy_dtype(config.dtype)
-    x = np.zeros(size // dtype.itemsize, dtype)
-    entered = {
-        name: _CONTENDERS[name](world.comm, config, x) for name in config.forms + config.peers
-    }
+    x = world.memory.empty(size // dtype.itemsize, dtype)
+    x[...] = 0
+    entered = {name: _CONTENDERS[name](world, config, x) for name in config.forms + config.peers}
     results = measure(world, config, entered)
     if config.idle and report["cpu_share"] is None:
         names = config.forms[:1] + config.peers

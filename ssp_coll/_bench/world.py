@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 import ssp_coll
+from ssp_coll._bench.memory import HostMemory
 
 
 class World:
-    def __init__(self, comm: ssp_coll.Communicator) -> None:
+    def __init__(self, comm: ssp_coll.Communicator, memory: HostMemory) -> None:
+        self.memory = memory
         self.comm = comm
         self.rank: int = comm.rank
         self.size: int = comm.size

@@ -13,10 +13,12 @@ from typing import Any
 
 import click
 
-from ssp_coll import _settings
+from ssp_coll import _cuda, _settings
 from ssp_coll._bench.config import FORMS, PEERS, Config, numpy_dtype, parse_size
 from ssp_coll._cli._lists import comma_list
 from ssp_coll._errors import UsageError
+from ssp_coll._launchers import choose_launcher
+from ssp_coll._launchers._local import Local
 from ssp_coll._launchers._mpiexec import find_mpiexec
 from ssp_coll._plans import ALGORITHMS
 from ssp_coll.experiments import Straggler
@@ -51,6 +53,7 @@ def _option(names: str, kind: Any, default: Any, text: str, metavar: str | None 
     "DTYPE",
 )
 @_option("-o --op", click.Choice(["sum", "mean", "avg", "prod", "min", "max"]), "sum", "")
+@_option("--device", click.Choice(["cpu", "cuda"]), "cpu", "Where the arrays are.")
 @_option("--algorithm", click.Choice(["auto", *ALGORITHMS]), "auto", "")
 @_option("--staleness", click.IntRange(min=0), 0, "Also the depth of MPI's pipeline.", "S")
 @_option("--delivery", click.Choice(["latest", "once"]), None, "Default: once for a stale sum.")
@@ -85,6 +88,11 @@ def bench(launch_options: LaunchOptions, **given: Any) -> None:
     config = _configure(given, launch_options)
     argv = ["-m", "ssp_coll._bench.worker", json.dumps(vars(config))]
     needs_mpi = any(peer.startswith("mpi") for peer in config.peers)
+    if config.device == "cuda" and not launch_options.dry_run:
+        # Ranks on other hosts may have the GPU that this one lacks.
+        local = choose_launcher(launch_options, os.environ, needs_mpi=False) is Local
+        if local:
+            _cuda.require_gpu()
     sys.exit(launch(argv, launch_options, needs_mpi=needs_mpi, env=switches, tag_stdout=False))
 
 
@@ -104,14 +112,14 @@ def _configure(given: dict[str, Any], options: LaunchOptions) -> Config:
             raise _refusal(f"Cannot draw into {plot}", "End the name in .png, .svg or .pdf.")
         if not importlib.util.find_spec("matplotlib"):
             raise _refusal("--plot needs matplotlib", "Run pip install 'ssp-coll[report]'.")
-    unchanged = ("algorithm", "forms", "seed", "iters", "warmup", "rounds", "idle")
+    unchanged = ("device", "algorithm", "forms", "seed", "iters", "warmup", "rounds", "idle")
     return Config(
         sizes=_sizes(given, numpy_dtype(dtype).itemsize),
         dtype=dtype,
         op=op,
         staleness=staleness,
         delivery=given["delivery"] or ("once" if staleness and adds else "latest"),
-        peers=_peers(given["peers"], dtype, staleness, options),
+        peers=_peers(given, dtype, options),
         straggler=straggler and str(straggler),
         compute_ms=given["compute"],
         check=bool(given["check"]),
@@ -133,22 +141,26 @@ def _sizes(given: dict[str, Any], itemsize: int) -> list[int]:
     return sorted({max(1, size // itemsize) * itemsize for size in sizes})
 
 
-def _peers(asked: list[str], dtype: str, staleness: int, options: LaunchOptions) -> list[str]:
+def _peers(given: dict[str, Any], dtype: str, options: LaunchOptions) -> list[str]:
+    asked: list[str] = given["peers"]
+    staleness, device = given["staleness"], given["device"]
     if asked == ["none"]:
         return []
     if asked == ["auto"]:
         useful = [peer for peer in PEERS if staleness or peer != "mpi-pipelined"]
-        return [peer for peer in useful if not _obstacle(peer, dtype, options)]
+        return [peer for peer in useful if not _obstacle(peer, dtype, device, options)]
     for peer in asked:
         if peer not in PEERS:
             raise _refusal(f"--peers {peer} cannot be part of a list", "Give it alone.")
-        if obstacle := _obstacle(peer, dtype, options):
+        if obstacle := _obstacle(peer, dtype, device, options):
             raise _refusal(f"The peer {peer} cannot run", obstacle)
     return asked
 
 
-def _obstacle(peer: str, dtype: str, options: LaunchOptions) -> str | None:
+def _obstacle(peer: str, dtype: str, device: str, options: LaunchOptions) -> str | None:
     """What to change so that the peer can run, if anything."""
+    if device != "cpu":
+        return "Use --device cpu: the peers are timed on host arrays only."
     lacks = ("bfloat16", "complex64", "complex128") if peer == "gloo" else ("float16", "bfloat16")
     if dtype in lacks:
         return f"Choose another --datatype than {dtype}."
