@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from ssp_coll import _builtins, _engine
-from ssp_coll._errors import SspError
+from ssp_coll._errors import SspError, SspWarning
 from ssp_coll._session import Session
 from ssp_coll._waiting import SIGNAL_CHECK_SECONDS
 
@@ -73,11 +73,13 @@ def _announce(session: Session, failure: str) -> None:
         session.driver.report_loss(rank, reason)
         session.failure_raised = True
     with warnings.catch_warnings():
-        # A warning made into an error must not keep the rank from ending.
-        warnings.simplefilter("ignore" if session.driver.failure() else "always")
-        shown = [*session.members.values(), *session.builtins.values()]
-        for member in shown:
-            member.stop_calls()
+        if session.driver.failure():
+            warnings.simplefilter("ignore")
+        for member in [*session.members.values(), *session.builtins.values()]:
+            try:
+                member.stop_calls()
+            except SspWarning as warning:  # Made an error, it must not keep the rank from ending.
+                print(f"ssp-coll: {warning}", file=sys.stderr)
     session.driver.end()
 
 

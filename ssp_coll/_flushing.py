@@ -115,7 +115,6 @@ class _FlushAll(_Meeting):
         super().__init__(session, "flush_all()", "flush_all", session.flush_alls)
         self.requests: dict[str, Request] = {}
         self._flushing: list[Stream] = []
-        self._flushes_before = session.flushes
         self._met = False
         for stream in _streams(session):
             self._include(stream)
@@ -160,5 +159,5 @@ class _FlushAll(_Meeting):
         terms, context = map(json.loads, offer)
         if terms["kind"] != "allreduce" or context["flush_alls"] > self.session.flush_alls:
             return False
-        flushed_there: int = context["flushes"] - self._flushes_before
-        return not self._flushing or flushed_there < len(self._flushing)
+        rounds = {stream.round for stream in self._flushing}
+        return not (rounds and rounds.issubset(context["flushes"]))

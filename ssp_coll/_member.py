@@ -106,10 +106,12 @@ class Member:
             if self.closed or session.closed:
                 return
             self.closed = True
-            self.stop_calls()
-            self.channel.release()
-            del session.members[self.name]
-            session.generations[self.name] += 1
+            try:
+                self.stop_calls()  # Its warning may have been made an error.
+            finally:
+                self.channel.release()
+                del session.members[self.name]
+                session.generations[self.name] += 1
         self.report()
 
     def _mismatch(self, terms: dict[int, dict[str, Any]]) -> MismatchError:

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -65,7 +65,8 @@ class Session:
         self.generations: Counter[str] = Counter()
         """How often each name has been released."""
         self.refused_flushes: Counter[str] = Counter()
-        self.flushes = 0
+        self.recent_flushes: deque[str] = deque(maxlen=64)
+        """The last rounds that this rank ended with a flush of one name."""
         self.flush_alls = 0
         self.waits: dict[int, dict[str, Any]] = {}
         """What each long-blocked thread waits for, as peers are told it."""
@@ -121,7 +122,7 @@ class Session:
 
     def context(self, key: str, **more: Any) -> str:
         """Goes to the peers with a name's first use, so that they can tell which flush it is in."""
-        flushes = {"flushes": self.flushes, "flush_alls": self.flush_alls}
+        flushes = {"flushes": list(self.recent_flushes), "flush_alls": self.flush_alls}
         return json.dumps({**flushes, "refusals": self.refused_flushes[key], **more})
 
     def check_open(self) -> None:

@@ -70,6 +70,7 @@ class Stream(Member):
         """Whether the program has opened the name, and not just a flush."""
         self._storage = _arrays.storage_dtype(signature.dtype)
         self._orphaned = False
+        self._rounds = 0
         self._place: Place = HOST
         self._fast_call: Callable[[Any, Any], Any] = lambda x, out: None
 
@@ -87,6 +88,11 @@ class Stream(Member):
         if not follow_first_call:
             self._open(kind)
         self.register()
+
+    @property
+    def round(self) -> str:
+        """Names the current round, alike on all ranks."""
+        return f"{self._rounds} {self.key}"
 
     @cached_property
     def channel(self) -> _engine.Allreduce:  # type: ignore[override]
@@ -181,7 +187,9 @@ class Stream(Member):
 
         def finish_flush() -> Any:
             with self.session.lock:
-                self.session.flushes += 1
+                if one_name:
+                    self.session.recent_flushes.append(self.round)
+                self._rounds += 1
             return finish()
 
         return Request(self, finish_flush)
