@@ -15,7 +15,7 @@ def problem(factors):
     return records, users, items, random.uniform(0.01, 0.05, 7).astype(np.float32)
 
 
-@pytest.mark.parametrize("factors", [0, 3, 8, 21, 32])
+@pytest.mark.parametrize("factors", [0, 3, 8, 16, 21, 32, 64])
 def test_training_is_textbook_sgd(factors):
     records, users, items, rates = problem(factors)
     p, q, squares = users.astype(float), items.astype(float), 0.0

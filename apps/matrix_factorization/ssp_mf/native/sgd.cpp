@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <random>
 #include <stdexcept>
 
 #if defined(__x86_64__)
@@ -74,8 +73,11 @@ struct Pass {
   float rate, reg;
 };
 
-__attribute__((always_inline)) inline double descend(const Pass pass) {
-  const size_t factors = pass.users.width - 1;
+// With kFactors known, the loops unroll and rows stay in registers. 0 stands for any number.
+template <size_t kFactors>
+__attribute__((always_inline)) inline double descend(Pass pass) {
+  const size_t factors = kFactors ? kFactors : pass.users.width - 1;
+  pass.users.width = pass.items.width = pass.updates.width = factors + 1;
   const size_t whole = factors / kLanes * kLanes;
   double squares = 0;
   for (size_t n = 0; n < pass.count; ++n) {
@@ -121,8 +123,21 @@ __attribute__((always_inline)) inline double descend(const Pass pass) {
   return squares;
 }
 
+__attribute__((always_inline)) inline double descend_any(const Pass& pass) {
+  switch (pass.users.width - 1) {
+    case 16:
+      return descend<16>(pass);
+    case 32:
+      return descend<32>(pass);
+    case 64:
+      return descend<64>(pass);
+    default:
+      return descend<0>(pass);
+  }
+}
+
 #if defined(__x86_64__)
-__attribute__((target("avx2"))) double descend_avx2(const Pass& pass) { return descend(pass); }
+__attribute__((target("avx2"))) double descend_avx2(const Pass& pass) { return descend_any(pass); }
 #endif
 
 void check_widths(const Matrix& users, const Matrix& items) {
@@ -146,7 +161,7 @@ double train(const Records& records, const Matrix& users, const Matrix& items,
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2")) return descend_avx2(pass);
 #endif
-  return descend(pass);
+  return descend_any(pass);
 }
 
 void estimate(const Records& records, const Matrix& user_rows, const Matrix& item_rows,
@@ -172,18 +187,24 @@ void estimate(const Records& records, const Matrix& user_rows, const Matrix& ite
   }
 }
 
+uint64_t split_mix(uint64_t& state) {
+  uint64_t value = state += 0x9E3779B97F4A7C15;
+  value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9;
+  value = (value ^ value >> 27) * 0x94D049BB133111EB;
+  return value ^ value >> 31;
+}
+
 // Fisher-Yates, with each partner drawn early enough to be in the cache when its turn comes.
 void shuffle(const Records& records, uint64_t seed) {
   Rating* ratings = ratings_of(records);
   const size_t count = records.shape(0);
-  std::mt19937_64 random(seed);
   constexpr size_t kDrawn = 4 * kAhead;
   size_t partners[kDrawn];
   for (size_t n = 0; n < count + kDrawn; ++n) {
     size_t& partner = partners[n % kDrawn];
     if (n >= kDrawn) std::swap(ratings[n - kDrawn], ratings[partner]);
     if (n < count) {
-      partner = static_cast<size_t>((static_cast<__uint128_t>(random()) * (n + 1)) >> 64);
+      partner = static_cast<size_t>((static_cast<__uint128_t>(split_mix(seed)) * (n + 1)) >> 64);
       __builtin_prefetch(ratings + partner);
     }
   }
