@@ -8,6 +8,7 @@ from gpu.double.build import nvidia_file
 from ssp_coll import UsageError
 from ssp_coll._cuda import kernels
 from ssp_coll._signature import DTYPES, make_signature
+from ssp_mf._devices import KERNEL
 
 
 @pytest.fixture(scope="module")
@@ -60,3 +61,9 @@ def test_every_kernel_compiles(nvrtc, architecture):
         assert all(name.encode() in machine_code for name in kernels.NAMES)
         assert b".local" not in ptx, "the list of operands is copied for each thread"
         assert b"add.rn.ftz" not in ptx and b"fma" not in ptx
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_the_matrix_factorization_kernel_compiles(nvrtc, architecture):
+    _, machine_code = compile_for(nvrtc, KERNEL.read_text(), architecture)
+    assert b"descend" in machine_code

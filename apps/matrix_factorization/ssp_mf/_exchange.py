@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import ssp_coll
+from ssp_mf._devices import Device
 from ssp_mf._job import Job
 from ssp_mf._records import Floats, Indices
 
@@ -72,7 +73,7 @@ def _zeroed(array: Floats) -> Floats:
 class _Ssp(Exchange):
     def __init__(self, comm: ssp_coll.Communicator, items: Floats, job: Job) -> None:
         super().__init__(comm, items)
-        self._total = np.empty_like(items)
+        self._total = items.copy()
         self._allreduce = ssp_coll.WeakAllreduce(
             "item updates",
             items.shape,
@@ -81,6 +82,7 @@ class _Ssp(Exchange):
             delivery="once",
             algorithm=job.algorithm,
             comm=comm,
+            device=job.device,
         )
         self.transport = comm.transport
 
@@ -223,7 +225,7 @@ class _PipelinedMpi(Exchange):
 
 
 @contextmanager
-def connect(job: Job, items: Floats) -> Iterator[Exchange]:
+def connect(job: Job, items: Floats, device: Device) -> Iterator[Exchange]:
     """Joins the other ranks. An exception on one of them ends them all."""
     with ExitStack() as stack:
         exchange: Exchange
@@ -235,6 +237,7 @@ def connect(job: Job, items: Floats) -> Iterator[Exchange]:
             exchange = _Mpi(world, items) if job.sync == "mpi" else _PipelinedMpi(world, items, job)
         else:
             comm = stack.enter_context(ssp_coll.init())
+            items = device.upload(items)
             exchange = _Ssp(comm, items, job) if job.sync == "ssp" else _Table(comm, items, job)
         if exchange.comm.size != job.ranks:
             raise ssp_coll.MismatchError(

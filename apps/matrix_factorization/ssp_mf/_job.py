@@ -33,6 +33,7 @@ class Job:
     lr: float
     reg: float
     seed: int
+    device: str = "cpu"
     epochs_done: int = 0
     kept_epochs: tuple[int, ...] = ()
 

@@ -30,6 +30,11 @@ _FOLLOW_SECONDS = 0.25
 _BATCH_SYSTEMS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE")
 
 
+def may_use_other_hosts(options: LaunchOptions) -> bool:
+    in_batch_job = any(name in os.environ for name in _BATCH_SYSTEMS)
+    return bool(options.hosts or options.hostfile or options.launcher == "srun" or in_batch_job)
+
+
 def default_clocks(data: Dataset) -> int:
     """As many exchanges as still cost little beside SGD: one per 8 ratings of the average item."""
     return min(max(10, len(data.train) // (8 * len(data.item_ids))), 100)
@@ -74,7 +79,9 @@ class Run:
         self._result = Result(history=list(self.resumed.history) if self.resumed else [])
         self._owners = assign_users(self.data.user_counts, self.job.ranks)
         ended = threading.Event()
-        with scratch_folder(self.scratch or self._default_scratch()) as path:
+        # Other hosts are far likelier to see the working directory than this host's /tmp.
+        default = Path.cwd() if may_use_other_hosts(self.options) else Path(tempfile.gettempdir())
+        with scratch_folder(self.scratch or default) as path:
             self._folder = JobFolder(path)
             self._deal_out()
             with ThreadPoolExecutor(1) as pool:
@@ -92,12 +99,6 @@ class Run:
             if not self.options.dry_run:
                 self._conclude(status)
         return self._result
-
-    def _default_scratch(self) -> Path:
-        """Other hosts are far likelier to see the working directory than this host's /tmp."""
-        in_batch_job = any(name in os.environ for name in _BATCH_SYSTEMS)
-        remote = self.options.hosts or self.options.hostfile or self.options.launcher == "srun"
-        return Path.cwd() if remote or in_batch_job else Path(tempfile.gettempdir())
 
     def _initial_rows(self) -> tuple[Floats, Floats]:
         if self.resumed:

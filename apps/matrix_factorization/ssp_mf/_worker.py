@@ -8,35 +8,46 @@ import time
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ssp_coll import SspError
 from ssp_coll.experiments import Straggler
 from ssp_mf import _sgd
+from ssp_mf._devices import Cpu, Device, Gpu, State
 from ssp_mf._exchange import Exchange, Stopwatch, connect
 from ssp_mf._job import Job, JobFolder, Progress, RankReport, peak_memory_bytes
-from ssp_mf._records import UNKNOWN, Floats, Records, Scale, as_bytes, squared_error
+from ssp_mf._records import UNKNOWN, Floats, Scale, as_bytes, squared_error
 
 # Training has diverged when a clock's error is this many times the width of the rating scale.
 _DIVERGED_ERROR = 10
 
 
 class _Trainer:
-    def __init__(self, folder: JobFolder, job: Job, scale: Scale, exchange: Exchange) -> None:
+    def __init__(
+        self, folder: JobFolder, job: Job, scale: Scale, exchange: Exchange, device: Device
+    ) -> None:
         self.folder, self.job, self.scale, self.exchange = folder, job, scale, exchange
-        self.rank = exchange.comm.rank
-        self.train, self.test, self.users = folder.take_share(self.rank)
+        self.rank, self.device = exchange.comm.rank, device
+        self.train, self.test, users = folder.take_share(self.rank)
         self.train["value"] = (self.train["value"] - scale.mean) / scale.unit
-        self.items = exchange.items[:-1]
-        self.item_rates = folder.array("item-rates")
-        self.error_limit = _DIVERGED_ERROR * max(1, (scale.highest - scale.lowest) / scale.unit)
+        self.state = State(
+            users=device.upload(users),
+            items=exchange.items,
+            item_rates=device.upload(folder.array("item-rates")),
+            lr=job.lr,
+            reg=job.reg,
+            error_limit=_DIVERGED_ERROR * max(1, (scale.highest - scale.lowest) / scale.unit),
+        )
         self.straggler = Straggler.parse(job.straggler) if job.straggler else None
         self.training, self.sleeping, self.evaluating = Stopwatch(), Stopwatch(), Stopwatch()
         self.collective_seconds = 0.0
 
     def run(self) -> None:
         job, exchange = self.job, self.exchange
-        # The first exchange connects ranks and maps memory, which is set-up in every mode.
-        exchange.submit(exchange.blank())
+        # A first clock without ratings connects ranks, maps memory and compiles kernels.
+        updates = exchange.blank()
+        self.device.descend(self.device.upload(as_bytes(self.train[:0])), self.state, updates)
+        exchange.submit(updates)
         exchange.finish()
         warm_up = exchange.staleness_histogram()
         exchange.comm.barrier()
@@ -66,17 +77,18 @@ class _Trainer:
         self.folder.put_report(self.rank, report)
 
     def _alarmed(self) -> bool:
-        return bool(self.exchange.items[-1, 0])
+        return bool(self.device.download(self.state.items[-1:])[0, 0])
 
     def _train_epoch(self, epoch: int) -> bool:
         """False if a rank has diverged. Then all that was under way has arrived."""
         job, clocks = self.job, self.job.clocks_per_epoch
         seed = np.random.SeedSequence([job.seed, self.rank, epoch]).generate_state(1, np.uint64)
         _sgd.shuffle(as_bytes(self.train), int(seed[0]))
-        count = len(self.train)
+        ratings, count = self.device.upload(as_bytes(self.train)), len(self.train)
         for step in range(clocks):
-            part = self.train[step * count // clocks : (step + 1) * count // clocks]
-            self._clock(part, (epoch - 1) * clocks + step)
+            part = slice(step * count // clocks, (step + 1) * count // clocks)
+            self.exchange.fetch(self.train["item"][part])
+            self._clock(ratings[part], (epoch - 1) * clocks + step)
             if self._alarmed():
                 break
         settles = epoch == job.epochs or epoch in job.kept_epochs
@@ -87,15 +99,10 @@ class _Trainer:
             self.exchange.finish()
         return not self._alarmed()
 
-    def _clock(self, part: Records, clock: int) -> None:
+    def _clock(self, ratings: NDArray[np.uint8], clock: int) -> None:
         job, exchange = self.job, self.exchange
-        exchange.fetch(part["item"])
         updates = exchange.blank()
-        squares = _sgd.train(
-            as_bytes(part), self.users, self.items, updates[:-1], self.item_rates, job.lr, job.reg
-        )
-        if not squares <= self.error_limit**2 * len(part):
-            updates[-1, 0] = 1
+        self.device.descend(ratings, self.state, updates)
         if self.straggler and (
             delay := self.straggler.delay(
                 seed=job.seed, rank=self.rank, size=job.ranks, clock=clock
@@ -111,9 +118,10 @@ class _Trainer:
         with self.evaluating:
             if not kept:
                 self.exchange.fetch(self.test["item"][self.test["item"] != UNKNOWN])
-            error = squared_error(self.scale.predict(self.test, self.users, self.items), self.test)
+            users, items = map(self.device.download, (self.state.users, self.state.items[:-1]))
+            error = squared_error(self.scale.predict(self.test, users, items), self.test)
             if kept:
-                self.folder.put_rows(epoch, self.rank, self.users, self.items)
+                self.folder.put_rows(epoch, self.rank, users, items)
             self.folder.add_progress(self.rank, Progress(epoch, self.training.seconds, error))
         if kept:
             self.exchange.comm.barrier()
@@ -125,8 +133,9 @@ def main(path: str) -> None:
     try:
         job, scale = folder.job()
         items: Floats = np.pad(folder.array("items"), ((0, 1), (0, 0)))
-        with connect(job, items) as exchange, np.errstate(over="ignore", invalid="ignore"):
-            _Trainer(folder, job, scale, exchange).run()
+        device: Device = Gpu() if job.device == "cuda" else Cpu()
+        with connect(job, items, device) as exchange, np.errstate(over="ignore", invalid="ignore"):
+            _Trainer(folder, job, scale, exchange, device).run()
     except SspError as error:
         sys.exit(str(error))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -86,6 +87,7 @@ def _prepare(training: Training, setting: Setting) -> tuple[Dataset, Job]:
 @click.option("--staleness", type=STALENESS, metavar="S", default=0, help="In clocks.")
 @click.option("--algorithm", type=ALGORITHMS, default="auto", help="For --sync ssp.")
 @click.option("--straggler", metavar="SPEC", default="none", help=f"{STRAGGLERS}, per clock.")
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="Where SGD runs.")
 @click.option("--json", "json_path", type=FILE, help="Write the results here.")
 @click.option("--save", type=FILE, help="Write the model here.")
 @click.option("--checkpoint", type=FILE, help="Keep the state here, and resume from it.")
@@ -97,6 +99,7 @@ def train(
     staleness: int,
     algorithm: str,
     straggler: str,
+    device: str,
     json_path: Path | None,
     save: Path | None,
     checkpoint: Path | None,
@@ -104,11 +107,15 @@ def train(
 ) -> None:
     """Train one model."""
     from ssp_mf import _train
+    from ssp_mf._devices import Gpu
+    from ssp_mf._run import may_use_other_hosts
 
     if sync == "mpi" and staleness:
         raise click.UsageError("--sync mpi has no staleness. Use --sync mpi-pipelined or ssp.")
-    if sync != "ssp" and algorithm != "auto":
-        raise click.UsageError("--algorithm is for --sync ssp.")
+    if sync != "ssp" and (algorithm, device) != ("auto", "cpu"):
+        raise click.UsageError("--algorithm and --device are for --sync ssp.")
+    if device == "cuda" and not (launch_options.dry_run or may_use_other_hosts(launch_options)):
+        Gpu()  # Its absence is then reported once, and before the data is loaded.
     setting = Setting(
         ranks=launch_options.ranks,
         mode=sync,
@@ -118,8 +125,10 @@ def train(
     )
     inputs = [Path(source) for source in (training.data, training.test) if source]
     check_outputs([json_path, save, checkpoint if checkpoint != save else None], inputs)
+    data, job = _prepare(training, setting)
     status = _train.train(
-        *_prepare(training, setting),
+        data,
+        replace(job, device=device),
         launch_options,
         scratch=training.scratch,
         json_path=json_path,

@@ -138,6 +138,13 @@ class ndarray:
 
         get_current_stream().enqueue(assign)
 
+    def __iadd__(self, other):
+        get_current_stream().enqueue(lambda: np.add(self._values, other._values, out=self._values))
+        return self
+
+    def fill(self, value):
+        self[...] = value
+
     def __dlpack__(self, **_):
         return self
 
@@ -177,13 +184,38 @@ def from_dlpack(x):
     return x.__dlpack__(stream=get_current_stream())
 
 
+class RawKernel:
+    """`handle` is the address of a HostKernel, from host_kernels.hpp."""
+
+    def __init__(self, handle):
+        self.kernel = SimpleNamespace(ptr=handle)
+
+    def __call__(self, grid, block, arguments):
+        run, count, *sizes = (ctypes.c_ulong * 18).from_address(self.kernel.ptr)
+        assert all(isinstance(x, ndarray | np.generic) for x in arguments), "a host array"
+        values = [np.array(x.data.ptr if isinstance(x, ndarray) else x) for x in arguments]
+        assert [value.nbytes for value in values] == sizes[:count], "arguments of the wrong size"
+        launch = ctypes.CFUNCTYPE(None, ctypes.c_uint, ctypes.c_uint, ctypes.c_void_p)(run)
+
+        def work(_kept_alive=arguments):
+            launch(*grid, *block, (ctypes.c_void_p * count)(*(x.ctypes.data for x in values)))
+
+        get_current_stream().enqueue(work)
+
+
 class RawModule:
     def __init__(self, *, code, options=()):
         self._library = ctypes.CDLL(str(host_kernels(code)))
 
     def get_function(self, name):
         handle = ctypes.addressof(ctypes.c_char.in_dll(self._library, f"{name}_handle"))
-        return SimpleNamespace(kernel=SimpleNamespace(ptr=handle))
+        return RawKernel(handle)
+
+
+def _device_count():
+    count = ctypes.c_int()
+    _driver.cuDeviceGetCount(ctypes.byref(count))
+    return count.value
 
 
 cuda = SimpleNamespace(
@@ -192,4 +224,5 @@ cuda = SimpleNamespace(
     Stream=Stream,
     UnownedMemory=UnownedMemory,
     get_current_stream=get_current_stream,
+    runtime=SimpleNamespace(getDeviceCount=_device_count),
 )
