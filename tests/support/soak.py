@@ -33,6 +33,8 @@ def soak(trial, calls, opens):
     lasting = [Stream(trial, case, "lasting") for case in cross()]
     passing = cross(lengths=(1, 37, 5000))
     shared, own = seeded(trial.seed), seeded(trial.seed, comm.rank)
+    for stream in lasting:  # mailboxes become resident as they are first touched
+        run_round(stream, [20] * comm.size, own)
     rounds = opened = 0
     for report in range(1, REPORTS + 1):
         while rounds * ROUND_CALLS < calls * report / REPORTS:
