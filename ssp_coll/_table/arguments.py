@@ -11,11 +11,12 @@ from ssp_coll import _arrays
 from ssp_coll._arrays import Array, Kind, View
 from ssp_coll._errors import UsageError
 from ssp_coll._places import HOST
-from ssp_coll._signature import check_dtype, check_integer, check_staleness
+from ssp_coll._signature import DTYPES, check_dtype, check_integer, check_staleness
 
 _MAX_ROW_BYTES = 1 << 20
 _MAX_TABLE_BYTES = 1 << 56
 _CHUNK_BYTES = 4 << 20
+_NAMES = {np.dtype(name): name for name in DTYPES if name != "bfloat16"}
 
 
 class Form(NamedTuple):
@@ -119,7 +120,7 @@ def result(ids: Array, kind: Kind, out: Any, form: Form) -> tuple[Array, Callabl
     if out is None:
         fresh = np.empty(shape, form.storage)
         return fresh, lambda: kind.wrap(fresh, form.dtype)
-    given = _arrays.view(out, "out")
+    given = _view(out, "out")
     array, dtype, _ = given
     if (array.shape, dtype) != (shape, form.dtype):
         raise UsageError(
@@ -148,5 +149,12 @@ def _take(value: Any, argument: str) -> View:
             value = np.array(value)
     except (OverflowError, TypeError, ValueError) as error:
         raise UsageError(f"{argument} cannot be made into an array: {error}") from None
-    array, dtype, kind = _arrays.view(value, argument)
+    array, dtype, kind = _view(value, argument)
     return View(HOST.plain(array), dtype, kind)
+
+
+def _view(value: Any, argument: str) -> View:
+    # NumPy takes longer to name a dtype than a small call takes in all.
+    if type(value) is np.ndarray and (name := _NAMES.get(value.dtype)):
+        return View(value, name, _arrays.NUMPY)
+    return _arrays.view(value, argument)

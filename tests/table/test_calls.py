@@ -139,7 +139,7 @@ def test_the_shard_is_read_only_and_outlives_the_table(comm, name):
     again.inc([1], [[1]])
     again.flush()
     assert again.get([0, 1]).tolist() == [[0], [3]]
-    del table
+    table = None
     gc.collect()
     assert (shard == numbered(ids) + 1).all()
 

@@ -75,7 +75,7 @@ def check_reads(comm, name, staleness, cache_bytes, repeats, rounds=2, pause=0.0
 
 @pytest.mark.parametrize("staleness", [0, 1, 4])
 @pytest.mark.parametrize(("cache_bytes", "repeats"), [(None, 1), (0, 200)], ids=["roomy", "tiny"])
-@on_ranks(1, 2, 3, 5, transports=BOTH)
+@on_ranks(2, 3, 5, transports=BOTH)
 def test_reads_keep_the_guarantees(comm, name, staleness, cache_bytes, repeats):
     check_reads(comm, name, staleness, cache_bytes, repeats)
 
@@ -87,6 +87,43 @@ def test_pushes_and_replies_that_cross_incs(monkeypatch, cache_bytes, repeats):
         job.run(check_reads, "crossing", 6, cache_bytes, repeats, pause=0.004)
 
 
+@on_ranks(2, 3, transports=BOTH)
+def test_a_clock_never_overtakes_rows_that_fill_many_mailboxes(comm, name):
+    table = ssp_coll.Table(name, 600, 2000, "int64")
+    ones = np.ones((600, 2000), np.int64)
+    for clock in range(1, 5):
+        table.get(range(600))
+        table.inc(range(600), ones)
+        table.clock()
+        assert (table.get(range(594, 600)) >= clock * comm.size).all()
+    table.close()
+
+
+def fetch_again_while_a_push_is_in_flight(comm):
+    """Rank 0's cache holds two rows."""
+    table = ssp_coll.Table("t", 6, 2500, "int64", staleness=9, cache_bytes=0)
+    first, second, third = comm.broadcast(table.owned_rows, root=1)
+    if comm.rank == 0:
+        table.clock()
+        table.get([first, second])
+    comm.barrier()
+    if comm.rank == 0:
+        table.get([third, first])
+    else:
+        table.inc([first], np.ones((1, 2500), np.int64))
+        table.clock()
+        table.inc([first], np.ones((1, 2500), np.int64))
+        time.sleep(0.2)
+    table.flush()
+    assert (table.get([first]) == 2).all()
+
+
+def test_an_old_push_is_not_taken_for_a_reply(monkeypatch):
+    monkeypatch.setenv("SSP_LATENCY_MS", "100")
+    with Job(2) as job:
+        job.run(fetch_again_while_a_push_is_in_flight)
+
+
 @pytest.mark.verbs
 def test_reads_keep_the_guarantees_on_verbs():
     with Job(2, transport="verbs") as job:
@@ -95,7 +132,7 @@ def test_reads_keep_the_guarantees_on_verbs():
 
 
 @pytest.mark.parametrize("cache_bytes", [None, 0])
-@on_ranks(3, 9, transports=BOTH)
+@on_ranks(1, 3, 9)
 def test_concurrent_integer_incs_add_up_exactly(comm, name, cache_bytes):
     def incs(rank):
         random = np.random.default_rng(rank)

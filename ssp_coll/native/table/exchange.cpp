@@ -134,6 +134,7 @@ void Table::apply(int peer, Topic topic, const Batch& batch) {
     return cache_->update(batch, topic == Topic::replies, unseen_);
   }
   for (size_t at = 0; at < batch.count; ++at) {
+    if (at + Shard::kLookAhead < batch.count) prefetch_if_own(batch.rows[at + Shard::kLookAhead]);
     const uint64_t index = own_index(batch.rows[at] & ~kForgetBit);
     if (topic == Topic::increments) {
       owner_->add(index, batch.at(at), peer);

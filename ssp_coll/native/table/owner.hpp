@@ -17,6 +17,7 @@ class Owner {
   explicit Owner(std::shared_ptr<Shard>);
 
   const std::byte* row(uint64_t index) const { return shard_->at(index); }
+  void prefetch(uint64_t index) const { shard_->prefetch(index); }
   void add(uint64_t index, const std::byte* delta, int writer);
   void assign(uint64_t index, const std::byte* value);
 

@@ -90,9 +90,16 @@ uint64_t Table::row_of_call(size_t index) const {
   return row;
 }
 
+void Table::prefetch_if_own(uint64_t row) const {
+  const Place place = shape_.place(row);
+  if (place.owner == rank_ && row < shape_.rows) owner_->prefetch(place.index);
+}
+
 bool Table::step_inc() {
   const size_t end = std::min(call_.count, work_.done + rows_per_turn_);
   for (; work_.done < end; ++work_.done) {
+    if (work_.done + Shard::kLookAhead < end)
+      prefetch_if_own(call_.rows[work_.done + Shard::kLookAhead]);
     const uint64_t row = row_of_call(work_.done);
     const std::byte* delta = call_.data + work_.done * shape_.delta_bytes();
     const auto [owner, index] = shape_.place(row);
@@ -126,6 +133,8 @@ bool Table::step_get() {
 
   const size_t end = std::min(call_.count, work_.done + rows_per_turn_);
   for (; work_.done < end; ++work_.done) {
+    if (work_.done + Shard::kLookAhead < end)
+      prefetch_if_own(call_.rows[work_.done + Shard::kLookAhead]);
     const uint64_t row = row_of_call(work_.done);
     const auto [owner, index] = shape_.place(row);
     if (owner == rank_) {

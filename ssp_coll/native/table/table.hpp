@@ -92,6 +92,7 @@ class Table final : public Channel {
   bool is_complete_enough();
   uint64_t clock_in_this_round(Position) const;
   uint64_t row_of_call(size_t index) const;
+  void prefetch_if_own(uint64_t row) const;
   void deliver(size_t index, uint64_t row, const std::byte* value);
 
   void allocate_mailboxes();
