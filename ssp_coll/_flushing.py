@@ -31,13 +31,16 @@ def flush_all(session: Session) -> dict[str, Any]:
     goal = _FlushAll(session)
     try:
         wait(session, goal)
-        return {name: request.wait() for name, request in sorted(goal.requests.items())}
+        results = {name: request.wait() for name, request in sorted(goal.requests.items())}
     except BaseException as error:
         for member in goal.members:
             member.spoil(error)
         raise
     finally:
         goal.leave()
+    for take in list(session.after_flush_all):
+        take(results)
+    return results
 
 
 def _streams(session: Session) -> list[Stream]:

@@ -8,7 +8,7 @@ import sys
 import threading
 import warnings
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -68,6 +68,8 @@ class Session:
         self.recent_flushes: deque[str] = deque(maxlen=64)
         """The last rounds that this rank ended with a flush of one name."""
         self.flush_alls = 0
+        self.after_flush_all: list[Callable[[dict[str, Any]], None]] = []
+        """Each gets the results of a flush_all, and takes out the names that it manages."""
         self.waits: dict[int, dict[str, Any]] = {}
         """What each long-blocked thread waits for, as peers are told it."""
         self.unresponsive: dict[int, str] = {}

@@ -1,0 +1,71 @@
+"""One rank of scripts/measure-torch. All modes get the same model, batches and sleeps."""
+
+import statistics
+import time
+
+import torch
+from torch import nn
+
+import ssp_coll
+from ssp_coll.experiments import Straggler
+from ssp_coll.torch import WeakOptimizer
+
+STEPS, ROUNDS, WIDTH, BATCH = 100, 3, 128, 32
+MODES = {"ddp": None, "s=0": 0, "s=2": 2, "s=8": 8}
+
+comm = ssp_coll.init()
+torch.distributed.init_process_group("gloo")
+teacher = torch.randn(WIDTH, 10, generator=torch.Generator().manual_seed(0))
+
+
+def loss_on(model, x):
+    return nn.functional.cross_entropy(model(x), (x @ teacher).argmax(dim=1))
+
+
+def train(staleness, straggler, seed):
+    """Seconds until every rank has the final model, and that model's loss on fresh data."""
+    torch.manual_seed(seed)
+    model = trained = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, 10))
+    test = torch.randn(2000, WIDTH)
+    torch.manual_seed(1000 * (comm.rank + 1) + seed)
+    batches = torch.randn(STEPS, BATCH, WIDTH)
+    optimizer = torch.optim.Adam(model.parameters(), 0.003)
+    if staleness is None:
+        trained = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    else:
+        optimizer = WeakOptimizer(optimizer, staleness=staleness)
+
+    comm.barrier()
+    began = time.perf_counter()
+    for clock, x in enumerate(batches, 1):
+        if straggler:
+            time.sleep(straggler.delay(seed=seed, rank=comm.rank, size=comm.size, clock=clock))
+        optimizer.zero_grad()
+        loss_on(trained, x).backward()
+        optimizer.step()
+    if staleness is not None:
+        optimizer.close()
+    comm.barrier()
+    return time.perf_counter() - began, loss_on(model, test).item()
+
+
+def say(line):
+    if comm.rank == 0:
+        print(line, flush=True)
+
+
+say(f"# {comm.size} ranks on {comm.transport}, torch {torch.__version__}, Adam, {STEPS} steps")
+say(f"# medians of {ROUNDS} interleaved rounds")
+say(f"{'straggler':15} {'mode':5} {'seconds':>8} {'range':>13} {'speed-up':>9} {'test loss':>10}")
+for straggler in (None, Straggler.parse("random:0.1:20")):
+    runs = {mode: [] for mode in MODES}
+    for seed in range(ROUNDS):
+        for mode, staleness in MODES.items():
+            runs[mode].append(train(staleness, straggler, seed))
+    baseline = statistics.median(seconds for seconds, _ in runs["ddp"])
+    for mode, results in runs.items():
+        times, losses = zip(*results, strict=True)
+        median, span = statistics.median(times), f"{min(times):.2f}-{max(times):.2f}"
+        figures = f"{median:8.2f} {span:>13} {baseline / median:8.2f}x"
+        say(f"{straggler or 'none'!s:15} {mode:5} {figures} {statistics.median(losses):10.3f}")
+torch.distributed.destroy_process_group()

@@ -1,0 +1,5 @@
+"""Data-parallel training with PyTorch under a staleness bound."""
+
+from ssp_coll.torch._optimizer import WeakOptimizer
+
+__all__ = ["WeakOptimizer"]
