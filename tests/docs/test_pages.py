@@ -1,8 +1,9 @@
 """The manual's Python samples run, and its links lead somewhere.
 
 The `python` blocks of a page run in order as one program, on two ranks, in an empty folder. If they
-import CuPy they run on the double of the CUDA driver, and on a GPU where there is one. Give a block
-that is not meant to run, such as a signature, another fence: `text`, or `py` to keep its colours.
+run a sweep they get one rank. If they import CuPy they run on the double of the CUDA driver, and on
+a GPU where there is one. Give a block that is not meant to run, such as a signature, another fence:
+`text`, or `py` to keep its colours.
 """
 
 import importlib.util
@@ -50,7 +51,8 @@ def run_samples(page, folder):
             pytest.skip(f"{module} is not installed")
     script = folder / f"{page.name}.py"
     script.write_text(program_of(page))
-    ssp_run("-n", 2, script, cwd=folder)
+    drives_jobs = imports(page, "ssp_coll.experiments")
+    ssp_run("-n", 1 if drives_jobs else 2, script, cwd=folder)
 
 
 def on_pages(wanted):

@@ -60,6 +60,22 @@ def test_tensors_without_plain_memory_are_refused(comm, name):
             weak_allreduce(x, name)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+@on_ranks(3)
+def test_a_table_takes_and_gives_tensors(comm, name, dtype):
+    dtype = getattr(torch, dtype)
+    table = ssp_coll.Table(name, 6, 2, dtype)
+    rows = torch.tensor([4, 9, 1])[::2]
+    deltas = torch.arange(4).view(2, 2).T.to(dtype).requires_grad_(dtype.is_floating_point)
+    table.inc(rows, deltas)
+    table.flush()
+    assert_same(table.get(rows), 3 * deltas)
+    out = torch.empty(2, 2, dtype=dtype).T
+    assert table.get(rows, out=out) is out
+    assert_same(out, 3 * deltas)
+    table.close()
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @on_ranks(3)
 def test_nothing_is_copied_on_the_way(comm, name, dtype):
