@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from pyverbs.addr import GID, AHAttr, GlobalRoute
-from pyverbs.cq import CQ, wc_status_to_str
+from pyverbs.cq import CQ
 from pyverbs.device import Context
 from pyverbs.mr import MR
 from pyverbs.pd import PD
@@ -64,7 +64,7 @@ class Endpoint:
         while time.monotonic() < deadline:
             for completion in self.completions.poll(1)[1]:
                 if completion.status:
-                    sys.exit(f"the write failed: {wc_status_to_str(completion.status)}")
+                    sys.exit(f"the write completed with ibv_wc_status {completion.status}")
                 return completion
             time.sleep(0.001)
         sys.exit(f"no completion in {PATIENCE_SECONDS} s")

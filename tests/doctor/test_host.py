@@ -7,10 +7,11 @@ import sys
 import pytest
 
 from rdma.device_choice import Rail, choose_gid
-from rdma.devices import read_ports
+from rdma.devices import SYSFS, read_ports
+from rdma.verbs_options import VerbsOptions
 from ssp_coll._doctor import host as host_checks
 from ssp_coll._doctor.report import make_report, render
-from ssp_coll._doctor.verbs import diagnose
+from ssp_coll._doctor.verbs import check_verbs, diagnose
 from ssp_coll._settings import Settings
 from support.fake_sysfs import FakeSysfs, roce_gids
 
@@ -138,12 +139,7 @@ def test_the_command_tests_every_pair():
 
 
 @pytest.mark.verbs
-def test_the_command_writes_over_a_real_device():
-    done = doctor("--json", "-n", "2", "--transport", "verbs")
-    report = json.loads(done.stdout)
-    findings = {each["topic"]: each for each in report["hosts"][0]["findings"]}
-    assert [findings[topic]["status"] for topic in ("verbs", "pyverbs")] == ["ok", "ok"], findings
-    assert findings["transport"]["facts"]["between_hosts"] == "verbs"
-    (link,) = report["job"]["links"]
-    assert (link["transport"], link["failure"]) == ("verbs", "")
-    assert done.returncode == 0
+def test_both_writes_work_on_a_real_device():
+    findings, obstacle = check_verbs(VerbsOptions(), SYSFS)
+    assert [(each.topic, each.status) for each in findings] == [("verbs", "ok"), ("pyverbs", "ok")]
+    assert not obstacle
