@@ -9,7 +9,7 @@ import socket
 import struct
 import sys
 
-from pyverbs.wr import RecvWR
+from pyverbs.wr import SGE, RecvWR
 from pyverbs_probe import Endpoint
 
 CONTROL, SETUP = 1, 2
@@ -41,7 +41,7 @@ send(CONTROL, REGION_KEY.pack(1, BYTES, 0, memory.buf + MAILBOX, memory.rkey))
 hello = HELLO.unpack(receive(SETUP)[1:])
 _, _, _, first_packet, ring, ring_key, gid, limit, lid, mtu, is_roce, is_global, number = hello
 me.connect(gid.hex(":", 2), lid, number, first_packet)
-me.queue_pair.post_recv(RecvWR())
+me.queue_pair.post_recv(RecvWR(num_sge=1, sg=[SGE(memory.buf, 1, memory.lkey)]))
 own_port = bytes.fromhex(me.gid.replace(":", "")), limit, port.lid, mtu, is_roce, is_global
 own_ring = memory.buf + RING, memory.rkey
 send(SETUP, b"H" + HELLO.pack(1, 1, 1, 0, *own_ring, *own_port, me.queue_pair.qp_num))

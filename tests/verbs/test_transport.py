@@ -5,10 +5,13 @@ import os
 import resource
 import tempfile
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import rdma.verbs
 from fabric_ranks import run
 from rdma import ResourceError, TransportError
 from rdma._fabric import Wake
@@ -135,14 +138,16 @@ def test_many_peers_outgrow_the_first_completion_queue():
 def test_a_plain_notice_does_not_wake_a_rank_that_waits_for_urgent_ones():
     def body(me):
         link = greet(me)
-        if me.rank == 1:
-            link.notify(b"one more", True)
-        else:  # uses up the earlier, wider arming
-            me.fabric.arm(Wake.always)
-            me.receive("notice")
-        me.fabric.flush()
-        me.barrier()
         if me.rank == 0:
+            me.fabric.poll_events()
+            me.fabric.arm(Wake.always)
+        me.barrier()
+        if me.rank == 1:
+            link.notify(b"this uses up the widest arming")
+            me.fabric.flush()
+        else:
+            while not me.fabric.poll_events():
+                assert me.readable(60)
             while me.readable(0.3) or not me.fabric.arm(Wake.urgent):
                 me.fabric.poll_events()
             before = counters(me)
@@ -296,3 +301,17 @@ def test_gpu_regions_are_never_inline_and_a_refusal_does_no_harm():
 
     for seen in on_verbs(body):
         assert (seen["work_requests"], seen["inline_posts"]) == (3, 2)
+
+
+def test_registered_memory_is_bound_to_the_chosen_node(monkeypatch):
+    place_rank = rdma.verbs.place_rank
+    monkeypatch.setattr(
+        rdma.verbs, "place_rank", lambda *args: replace(place_rank(*args), numa_node=0)
+    )
+
+    def body(me):
+        region, _ = me.shared_region(1 << 20)
+        address = np.frombuffer(region, np.uint8).ctypes.data
+        assert f"{address:x} prefer:0 " in Path("/proc/self/numa_maps").read_text()
+
+    on_verbs(body)
