@@ -93,6 +93,8 @@ def view(x: Any, argument: str = "x") -> View:
         )
     try:
         if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
+            if argument == "out":
+                _check_holds_results(x)
             return _view_tensor(torch, x)
         array = _from_dlpack(x)
     except (BufferError, RuntimeError, TypeError) as error:
@@ -126,6 +128,15 @@ def _from_dlpack(x: Any) -> Any:
     on_gpu = hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _DLPACK_CUDA
     # The producer makes CuPy's current stream wait for its own.
     return (_cuda.require_cupy() if on_gpu else np).from_dlpack(x)
+
+
+def _check_holds_results(x: Any) -> None:
+    repeats = x.numel() and any(n > 1 and not x.stride(i) for i, n in enumerate(x.shape))
+    if repeats or x.is_conj() or x.is_neg():
+        raise UsageError(
+            "out is an expanded or conjugated view, whose memory cannot hold the result",
+            fix="Pass an ordinary tensor.",
+        )
 
 
 def _view_tensor(torch: Any, x: Any) -> View:

@@ -54,6 +54,14 @@ def test_out_is_filled_in_place(comm, name, dtype):
 
 
 @on_ranks(3)
+def test_an_out_that_cannot_hold_the_result_is_refused(comm, name):
+    x = torch.tensor([1j, 2j])
+    for out in (torch.zeros_like(x).conj(), torch.zeros(1, dtype=x.dtype).expand(2)):
+        with pytest.raises(UsageError, match="cannot hold"):
+            weak_allreduce(x, name, out=out)
+
+
+@on_ranks(3)
 def test_tensors_without_plain_memory_are_refused(comm, name):
     for x in (torch.eye(2).to_sparse(), torch.ones(2, device="meta"), torch.ones(2).bool()):
         with pytest.raises(UsageError):

@@ -104,8 +104,8 @@ def test_the_wheel_has_the_packages_and_nothing_else(wheel):
 def test_mf_compare_runs(install):
     install.run("ssp-run", "mf", "compare", "-n", 2, "--epochs", 2, "--out", "report")
     runs = json.loads((install.folder / "report/results.json").read_text())["runs"]
-    assert len(runs) == 4
-    assert "<svg" in (install.folder / "report/report.html").read_text()
+    assert [each["status"] for each in runs] == ["ok"] * 4
+    assert "<img" in (install.folder / "report/report.html").read_text()
 
 
 def test_a_build_without_the_headers_says_that_verbs_is_missing(oldest_without_verbs):
