@@ -29,7 +29,9 @@ def train(staleness, straggler, seed):
     test = torch.randn(2000, WIDTH)
     torch.manual_seed(1000 * (comm.rank + 1) + seed)
     batches = torch.randn(STEPS, BATCH, WIDTH)
-    optimizer = torch.optim.Adam(model.parameters(), 0.003)
+    # A rank's own gradients are noisier than their average, which shortens Adam's steps.
+    lr = 0.003 * (1 if staleness is None else comm.size**0.5)
+    optimizer = torch.optim.Adam(model.parameters(), lr)
     if staleness is None:
         trained = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     else:
@@ -55,7 +57,7 @@ def say(line):
 
 
 say(f"# {comm.size} ranks on {comm.transport}, torch {torch.__version__}, Adam, {STEPS} steps")
-say(f"# medians of {ROUNDS} interleaved rounds")
+say(f"# medians of {ROUNDS} interleaved rounds; lr is DDP's times the square root of the ranks")
 say(f"{'straggler':15} {'mode':5} {'seconds':>8} {'range':>13} {'speed-up':>9} {'test loss':>10}")
 for straggler in (None, Straggler.parse("random:0.1:20")):
     runs = {mode: [] for mode in MODES}
