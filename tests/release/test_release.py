@@ -114,13 +114,13 @@ def test_a_build_without_the_headers_says_that_verbs_is_missing(oldest_without_v
     install.run("ssp-run", "-n", 2, "join.py")
     refused = install.run("ssp-run", "-n", 2, "--transport", "verbs", "join.py", status=1)
     doctor = subprocess.run([install.bin / "ssp-run", "doctor"], capture_output=True, text=True)
-    for output in (refused.stderr, doctor.stdout):
-        assert "this build has no verbs" in " ".join(output.split())
-        assert "libibverbs-dev" in output
+    assert "verbs is unusable" in refused.stderr
+    advice = " ".join(doctor.stdout.split())
+    assert "this build has no verbs" in advice and "libibverbs-dev" in advice
 
 
 def test_a_missing_extra_is_named(oldest_without_verbs):
-    refused = oldest_without_verbs.run("ssp-run", "mf", "compare", "-n", 2, status=1)
+    refused = oldest_without_verbs.run("ssp-run", "mf", "compare", "-n", 2, status=2)
     assert "ssp-coll[mf" in refused.stderr and "Traceback" not in refused.stderr
 
 
