@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -119,8 +120,13 @@ def fits(x: object, dtype: str) -> bool:
     return bool(np.can_cast(_NUMBER_DTYPES[type(x)], dtype, "same_kind"))
 
 
+@lru_cache(maxsize=64)
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # NumPy works this out in Python each time.
+
+
 def _view_array(array: Any, kind: Kind) -> View:
-    name = array.dtype.name
+    name = _name_of(array.dtype)
     return View(array.view(np.uint16) if name == "bfloat16" else array, name, kind)
 
 

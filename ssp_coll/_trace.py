@@ -32,7 +32,7 @@ def write(session: Session, directory: Path) -> None:
         if (track := _tracks.get((id(session), title))) is None:
             track = _tracks[id(session), title] = len(_tracks) + 1
             _events.append(_name("thread_name", rank, track, title))
-        details = {"clock": clock, "staleness": staleness} if what == "call" else {}
+        details = {"clock": clock, "staleness": staleness} if what in ("call", "get") else {}
         _events.append(
             {
                 "name": f"{what} {label}",
