@@ -86,6 +86,32 @@ def test_the_guarantees_hold_on_tcp_across_three_hosts(jobs):
     assert "guarantees hold on 3 ranks over tcp" in results[0].out
 
 
+def test_the_guarantees_hold_with_shm_inside_hosts_and_tcp_between(jobs):
+    checks = Path(__file__).parents[1] / "support" / "check_guarantees.py"
+    argv = [checks, "--algorithms", "hierarchical,shard", "--staleness", "0,3", "--calls", "6"]
+    with hosts(2, eth0="10.1.0.{}/24") as (a, b):
+        results = run_on(jobs, [a, b, a, b, a], "10.1.0.1", argv)
+    assert [result.status for result in results] == [0] * 5, results
+    assert "guarantees hold on 5 ranks over shm+tcp" in results[0].out
+
+
+def test_falling_back_to_tcp_beside_an_rdma_device_warns_once(jobs):
+    body = """
+        import rdma.verbs, ssp_coll
+
+        def port_is_down(*_, **__):
+            raise rdma.verbs.VerbsUnavailable("mlx5_0 port 1 is down", has_device=True)
+
+        rdma.verbs.open_transport = port_is_down
+        report(total=ssp_coll.weak_allreduce(1, "x"))
+    """
+    with hosts(2, eth0="10.1.0.{}/24") as places:
+        results = run_on(jobs, places, "10.1.0.1", [jobs.script(body)])
+    assert [result.report["total"] for result in results] == [2, 2]
+    printed = "".join(result.err for result in results)
+    assert printed.count("SlowTransportWarning") == 1 and "port 1 is down" in printed
+
+
 ADDRESSES = [
     Address("lo", "127.0.0.1", True),
     Address("docker0", "172.17.0.1", False),

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -6,7 +7,8 @@ import pytest
 
 from ssp_mf._data.generate import Recipe, write_csv
 
-SHARED = Path(__file__).resolve().parents[3] / "shared" / "data"
+# Real ratings may not be committed. docs/testing.md says which files this folder needs.
+SHARED = Path(os.getenv("SSP_TEST_RATINGS") or Path(__file__).resolve().parents[3] / "shared/data")
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +55,7 @@ def small(tmp_path_factory):
 
 def shared(name):
     if not (SHARED / name).exists():
-        pytest.skip(f"no ../shared/data/{name}")
+        pytest.skip(f"no real ratings: {name} is not in SSP_TEST_RATINGS")
     return SHARED / name
 
 

@@ -147,6 +147,15 @@ def test_compare_runs_mpi_and_three_bounds_then_resumes(mf):
     assert "epoch 3/3" not in again.stderr and again.stdout == first.stdout
 
 
+def test_compare_sweeps_modes_seeds_and_rank_counts(mf, small):
+    grid = "--sync table,mpi-pipelined --staleness 1 --seeds 2 --rank-counts 3 --target 5"
+    mf("compare", "-n", 2, "--data", small, "--epochs", 1, "--out", "report", *grid.split())
+    runs = json.loads(Path("report/results.json").read_text())["runs"]
+    found = {(run["setting"]["mode"], run["setting"]["ranks"], run["seed"]) for run in runs}
+    assert found == {(m, n, s) for m in ("table", "mpi-pipelined") for n in (2, 3) for s in (0, 1)}
+    assert all(run["status"] == "ok" for run in runs)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_the_whole_sweep_quietly(number):
     command = "ssp-run mf compare -n 2 --sync ssp --epochs 4 --straggler fixed:0:200"

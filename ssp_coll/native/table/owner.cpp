@@ -77,6 +77,8 @@ void Owner::take_pushes(int rank, size_t most, std::vector<uint64_t>& indices) {
   }
   reader.pushed = *reader.pass;
   reader.pass.reset();
+  // The floor may have risen during this pass, and with no rows to send nobody asks again.
+  if (indices.empty()) take_pushes(rank, most, indices);
 }
 
 }  // namespace ssp::table

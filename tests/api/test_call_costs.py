@@ -1,0 +1,72 @@
+"""What a call in steady state does not do: allocate, register memory, or copy a buffer()."""
+
+import ctypes
+import os
+import subprocess
+
+import numpy as np
+import pytest
+
+import ssp_coll
+from support.ranks import Job
+
+CALLS = 500
+COUNTING_MALLOC = """
+#include <stddef.h>
+void* __libc_malloc(size_t);
+long mallocs;
+void* malloc(size_t bytes) {
+  __atomic_add_fetch(&mallocs, 1, __ATOMIC_RELAXED);
+  return __libc_malloc(bytes);
+}
+"""
+
+
+def count_mallocs(comm, staleness, delivery):
+    """In CALLS calls with `out`, and in as many without."""
+    mallocs = ctypes.c_long.in_dll(ctypes.CDLL(None), "mallocs")
+    reduce = ssp_coll.WeakAllreduce("x", 2000, "float32", staleness=staleness, delivery=delivery)
+    x = np.zeros(2000, np.float32)
+    counts = []
+    for out in (x, x, None):  # The first round warms up.
+        before = mallocs.value
+        for _ in range(CALLS):
+            reduce(x, out)
+        counts.append(mallocs.value - before)
+    reduce.close()
+    return counts[1:]
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_call_with_out_does_not_call_malloc(tmp_path, monkeypatch, transport):
+    counter = tmp_path / "counter.so"
+    build = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", counter]
+    subprocess.run(build, input=COUNTING_MALLOC, text=True, check=True)
+    monkeypatch.setenv("LD_PRELOAD", f"{os.getenv('LD_PRELOAD', '')} {counter}")
+    with Job(2, transport=transport) as job:
+        for signature in [(0, "latest"), (2, "latest"), (2, "once")]:
+            for with_out, without in job.run(count_mallocs, *signature):
+                # A wait that outlasts the engine's own goes through Python, which allocates.
+                assert with_out < CALLS / 5 and without >= CALLS
+
+
+def pass_buffers(comm, staleness):
+    reduce = ssp_coll.WeakAllreduce("x", 5000, "int32", staleness=staleness, delivery="latest")
+    registered = comm._counters().get("verbs.registrations")
+    for step in range(20):
+        x = reduce.buffer()
+        x[:] = step
+        reduce(x)
+    assert (reduce.flush() == 19 * comm.size).all()
+    assert comm._counters().get("verbs.registrations") == registered
+    assert reduce.stats().copies == 0
+    reduce(np.zeros(5000, np.int32))
+    assert reduce.stats().copies == 1
+    reduce.close()
+
+
+@pytest.mark.parametrize("transport", ["shm", pytest.param("verbs", marks=pytest.mark.verbs)])
+def test_a_buffer_is_sent_without_a_copy(transport):
+    with Job(2, transport=transport) as job:
+        for staleness in (0, 2):
+            job.run(pass_buffers, staleness)
