@@ -124,9 +124,7 @@ class WeakAllreduce:
     @property
     def clock(self) -> int:
         """The number of calls that this rank has made since the last flush."""
-        if self._stream.session.driver.forked:
-            self._stream.session.check_open()
-        return self._stream.channel.clock()
+        return self._stream.clock()
 
     def flush(self) -> Any:
         """See `ssp_coll.flush`."""

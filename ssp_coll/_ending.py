@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import atexit
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ssp_coll import _builtins, _engine
 from ssp_coll._errors import SspError, SspWarning
@@ -24,6 +26,10 @@ def close_at_exit(session: Session) -> None:
     # Once, and after mpi4py's import, so that it runs before anything that MPI does at exit.
     atexit.unregister(_on_exit)
     atexit.register(_on_exit)
+    if not _open:
+        # atexit comes after non-daemon threads have been joined, which may be never.
+        with suppress(RuntimeError):
+            threading._register_atexit(_report_failing_exit)  # type: ignore[attr-defined]
     _open.append(session)
 
 
@@ -104,11 +110,22 @@ def _write_records(session: Session) -> None:
         write(session, session.settings.trace)
 
 
+def _exit_failure() -> str:
+    uncaught = getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None
+    return describe_exit(uncaught or SystemExit(_engine.exit_status()))
+
+
+def _report_failing_exit() -> None:
+    if failure := _exit_failure():
+        for session in _open:
+            if not session.driver.forked:
+                session.driver.report_loss(session.rank, failure)
+
+
 def _on_exit() -> None:
     from ssp_coll._job import abort_mpi_at_exit
 
-    uncaught = getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None
-    failure = describe_exit(uncaught or SystemExit(_engine.exit_status()))
+    failure = _exit_failure()
     under_mpi = "mpi4py.MPI" in sys.modules
     if failure and any(not session.driver.forked for session in _open):
         abort_mpi_at_exit(_engine.exit_status() or 1)

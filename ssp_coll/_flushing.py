@@ -27,7 +27,7 @@ def flush_all(session: Session) -> dict[str, Any]:
     session.check_open()
     for stream in _streams(session):
         stream.check_usable()
-        stream.check_idle()
+        stream.check_idle()  # Also opens a name that was never called, before peers hear of this.
     goal = _FlushAll(session)
     try:
         wait(session, goal)

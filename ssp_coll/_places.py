@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,6 +93,9 @@ class Gpu(Host):
         # other ranks' data, which must not wait for this rank's kernels.
         with self._selected():
             _cuda.require_cupy().cuda.get_current_stream().synchronize()
+        # A flush has no tensor to order it, and may reuse the memory of one that is still read.
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            torch.cuda.current_stream(self.index).synchronize()
 
     def _selected(self) -> Any:
         return _cuda.require_cupy().cuda.Device(self.index)

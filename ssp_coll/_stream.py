@@ -17,6 +17,7 @@ from ssp_coll._places import HOST, Gpu, Place
 from ssp_coll._request import Request
 from ssp_coll._session import Session, fabric_errors
 from ssp_coll._signature import Signature, native_spec
+from ssp_coll._stats import Stats
 from ssp_coll._waiting import Goal, wait
 
 # The native Refusal and GpuDirect.
@@ -94,6 +95,19 @@ class Stream(Member):
         """Names the current round, alike on all ranks."""
         return f"{self._rounds} {self.key}"
 
+    @property
+    def _is_open(self) -> bool:
+        return "channel" in vars(self)
+
+    def clock(self) -> int:
+        if self.session.driver.forked:
+            self.session.check_open()
+        return self.channel.clock() if self._is_open else 0
+
+    def stats(self) -> Stats:
+        # Looking must not decide where the name's memory goes.
+        return super().stats() if self._is_open else Stats(algorithm=self.algorithm)
+
     @cached_property
     def channel(self) -> _engine.Allreduce:  # type: ignore[override]
         return self._open(self.kind)
@@ -105,7 +119,7 @@ class Stream(Member):
         session = self.session
         shape, dtype, op, staleness, delivery, _ = self.signature
         with session.lock, fabric_errors(session.rank):
-            if "channel" in vars(self):
+            if self._is_open:
                 return self.channel
             self.channel = channel = _engine.Allreduce(
                 session.driver,
@@ -159,7 +173,7 @@ class Stream(Member):
     def start(self, x: Any, out: Any) -> Request:
         self.check_usable()
         given = view_argument(x, "x", self.signature, self.label)
-        channel = vars(self).get("channel") or self._open(given.kind)
+        channel = self.channel if self._is_open else self._open(given.kind)
         place = self._place
         source = place.plain(given.array)
         target, finish = self._prepare_result(given.kind, out)

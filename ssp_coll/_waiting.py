@@ -67,7 +67,7 @@ def wait(session: Session, goal: Goal) -> None:
             failed = driver.failure()
             for member in goal.members:
                 member.check_handshake()
-            watch.accept_verdicts(failed[2] if failed else None)
+            watch.accept_verdicts(failed[3] if failed else "")
             if failed:
                 session.check_job()
             unfinished = [m.channel for m in goal.members if not m.channel.finished()]
@@ -110,16 +110,15 @@ class _Watch:
             if self._session.waits.pop(threading.get_ident(), None):
                 self._session.driver.set_note(self._note())
 
-    def accept_verdicts(self, failed_witness: int | None) -> None:
+    def accept_verdicts(self, failure: str) -> None:
         """Raises what a peer found out first, if it concerns this wait too."""
         session = self._session
-        for rank, text in session.driver.posts(_VERDICT).items():
+        for text in session.driver.posts(_VERDICT).values():
             verdict = json.loads(text)
+            ended_the_job = verdict["late"] and verdict["message"][:200] in failure
             if [session.rank, self._serial] in verdict["cycle"]:
                 error: type[SspError] = DeadlockError
-            elif (
-                rank == failed_witness and verdict["late"] and session.rank not in verdict["ranks"]
-            ):
+            elif ended_the_job and session.rank not in verdict["ranks"]:
                 error = CollectiveTimeout
                 session.failure_raised = True
             else:

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 
 import pytest
@@ -50,6 +51,7 @@ def steps_until_death(comm, victim, step, how, staleness):
         ("exception", 0, 5, 3),
         ("exit 1", 2, 5, 0),
         ("raise SystemExit", 1, 5, 0),
+        ("subclass of SystemExit", 1, 5, 0),
         ("exception in with", 1, 5, 0),
         ("exit 1 in with", 0, 5, 3),
     ],
@@ -91,6 +93,18 @@ def test_rank_that_needs_nothing_hears_at_its_next_call(transport):
         job.signal(1, signal.SIGKILL)
         job.submit(steps, 1000, staleness=10**6, pause=0.01, ranks=[0])
         assert_survivors_name(job, 1, [0])
+
+
+def fail_but_leave_a_thread(comm):
+    threading.Thread(target=threading.Event().wait).start()
+    raise Uncaught
+
+
+def test_a_failing_rank_that_a_thread_keeps_alive():
+    with Job(2) as job:
+        job.submit(fail_but_leave_a_thread, ranks=[1])
+        (outcome,) = job.attempt(steps, 1, ranks=[0])
+        assert_raised(outcome, PeerLostError, "Uncaught", ranks=[1])
 
 
 def exit_on_the_error(comm):

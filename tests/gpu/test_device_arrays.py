@@ -71,6 +71,7 @@ def persistent_form(comm):
     import cupy
 
     follows = ssp_coll.WeakAllreduce("follows", 5, "float32")
+    assert follows.clock == follows.stats().calls == 0
     assert np.array_equal(follows(cupy.asarray(np.ones(5, np.float32))).get(), np.full(5, 3))
     assert follows.stats().gpu_path
     assert np.array_equal(follows(np.ones(5, np.float32)), np.full(5, 3))

@@ -8,6 +8,7 @@ import pytest
 import ssp_coll
 from support import guarantees
 from support.ranks import Job
+from support.streams import Trial
 
 
 def write_bigraph(path, switches):
@@ -25,7 +26,7 @@ def check_with_hdrm(comm):
     from ssp_coll._plans.placement import hdrm_order
 
     cases = guarantees.cross(["halving_doubling"], (0, 2))
-    guarantees.even_rounds(guarantees.Trial(comm, calls=4), cases)
+    guarantees.even_rounds(Trial(comm, calls=4), cases)
     return comm.rank, hdrm_order(comm._session.layout)
 
 

@@ -63,6 +63,8 @@ def die(comm, how):
         ctypes.string_at(0)
     elif how == "exception":
         raise Uncaught("the program has a bug")
+    elif how == "subclass of SystemExit":
+        raise type("Abort", (SystemExit,), {})(1)
     elif how == "exit 1":
         sys.exit(1)
     elif how == "raise SystemExit":

@@ -83,8 +83,8 @@ void Allreduce::let_go_of_peers() {
 }
 
 void Allreduce::close() {
-  gpu_.reset();
   Channel::close();
+  if (gpu_) engine_.discard(std::move(gpu_));
 }
 
 void Allreduce::begin_call(const void* x, void* out) {
@@ -94,6 +94,7 @@ void Allreduce::begin_call(const void* x, void* out) {
   call.out = static_cast<std::byte*>(out);
   if (is_lent(x)) {
     std::swap(call.passed_slot, lent_);
+    if (gpu_) gpu_->forget_staged();
   } else if (x) {
     ++stats_.copies;
   }

@@ -40,6 +40,8 @@ class GpuMemory {
   void connect(const Handshake&, const std::shared_ptr<rdma::Region>& host);
   void let_go_of_peers();
 
+  // The caller may have written to a slot from buffer().
+  void forget_staged() { last_staged_ = {}; }
   // Makes what the kernels have written there readable by `reader`.
   void publish(int reader, size_t offset, size_t bytes);
   // Takes in bytes [begin, end) of a value, and returns the offset that `payload` needs for it.

@@ -66,6 +66,15 @@ void Engine::close() {
   backlogged_.clear();
   by_id_.clear();
   by_key_.clear();
+  if (discarding_.valid()) discarding_.get();
+}
+
+void Engine::discard(std::shared_ptr<void> garbage) {
+  discarding_ = std::async(std::launch::async, [earlier = std::move(discarding_),
+                                                garbage = std::move(garbage)]() mutable {
+    if (earlier.valid()) earlier.get();
+    garbage.reset();
+  });
 }
 
 void Engine::retire(Channel& channel) {

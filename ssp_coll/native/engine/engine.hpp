@@ -3,6 +3,7 @@
 #pragma once
 
 #include <deque>
+#include <future>
 #include <memory>
 #include <unordered_map>
 
@@ -49,6 +50,8 @@ class Engine final : rdma::Receiver, public Roster::Listener {
 
   // For channels.
   uint32_t next_channel_id() { return ++channel_ids_; }
+  // Destroys on another thread: freeing GPU memory can wait for all of the program's kernels.
+  void discard(std::shared_ptr<void>);
   void count_attentive(int change) { attentive_ += change; }
   void schedule(Channel& channel) {
     if (channel.scheduled) return;
@@ -87,6 +90,7 @@ class Engine final : rdma::Receiver, public Roster::Listener {
   std::vector<Channel*> turn_order_;
   std::set<Channel*> backlogged_;
   std::deque<Delayed> delayed_;
+  std::future<void> discarding_;
   uint64_t empty_polls_ = 0;
   uint32_t channel_ids_ = 0;
   int attentive_ = 0;

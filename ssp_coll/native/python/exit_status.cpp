@@ -4,23 +4,44 @@
 // Python offers no way to tell which. C's on_exit does, but too late: by then mpi4py is blocked in
 // MPI_Finalize. So this watches for the interpreter itself reading SystemExit.code, which it does
 // with no Python frame running, just before it finalizes.
+#include <utility>
+
 #include "ssp_coll/native/python/bindings.hpp"
 
 namespace ssp {
 namespace {
 
 int exit_status = 0;
-getattrofunc plain_getattr = nullptr;
 
-PyObject* watching_getattr(PyObject* self, PyObject* name) {
-  PyObject* value = plain_getattr(self, name);
-  if (value && !PyEval_GetFrame() && PyUnicode_CompareWithASCIIString(name, "code") == 0) {
+PyObject*& code_of(PyObject* self) { return reinterpret_cast<PySystemExitObject*>(self)->code; }
+
+PyObject* get_code(PyObject* self, void*) {
+  PyObject* code = code_of(self) ? code_of(self) : Py_None;
+  if (!PyEval_GetFrame()) {
     int overflow = 0;
-    exit_status = value == Py_None      ? 0
-                  : PyLong_Check(value) ? PyLong_AsLongAndOverflow(value, &overflow) & 0xff
-                                        : 1;
+    exit_status = code == Py_None      ? 0
+                  : PyLong_Check(code) ? PyLong_AsLongAndOverflow(code, &overflow) & 0xff
+                                       : 1;
   }
-  return value;
+  return Py_NewRef(code);
+}
+
+int set_code(PyObject* self, PyObject* code, void*) {
+  Py_XSETREF(code_of(self), Py_XNewRef(code));
+  return 0;
+}
+
+// A descriptor, so that subclasses have it too.
+void watch_code() {
+  static PyGetSetDef code{"code", get_code, set_code, "exception code", nullptr};
+  auto* type = reinterpret_cast<PyTypeObject*>(PyExc_SystemExit);
+#if PY_VERSION_HEX < 0x030C0000
+  const nb::object attributes = nb::borrow(type->tp_dict);
+#else
+  const nb::object attributes = nb::steal(PyType_GetDict(type));
+#endif
+  attributes["code"] = nb::steal(PyDescr_NewGetSet(type, &code));
+  PyType_Modified(type);
 }
 
 #if PY_VERSION_HEX < 0x030C0000
@@ -52,10 +73,9 @@ void make_sys_exit_raise_objects() {}
 
 void bind_exit_status(nb::module_& module) {
   module.def("watch_exit_status", [] {
-    if (plain_getattr) return;
-    auto* type = reinterpret_cast<PyTypeObject*>(PyExc_SystemExit);
-    plain_getattr = type->tp_getattro;
-    type->tp_getattro = watching_getattr;
+    static bool watching = false;
+    if (std::exchange(watching, true)) return;
+    watch_code();
     make_sys_exit_raise_objects();
   });
   module.def("exit_status", [] { return exit_status; });
