@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ssp_coll import _arrays, _communicator, _cuda, _flushing
+from ssp_coll import _arrays, _communicator, _cuda, _engine, _flushing
 from ssp_coll._communicator import Communicator, session_of
 from ssp_coll._errors import UsageError
 from ssp_coll._member import Member
@@ -41,7 +41,15 @@ def weak_allreduce(
         known = False
     if not known:
         stream = _stream_for(session_of(comm), x, out, name, staleness, op, delivery, algorithm)
-    return stream.call(x, out)
+    # Stream.call, written out: one more Python frame would add a fifth to a small call.
+    try:
+        result = stream.fast_call(x, out)
+        if result is False:
+            return stream.finish_call(x, out, result)
+    except BaseException as error:
+        stream.spoil(error)
+        raise
+    return stream.finish_call(x, out, result) if result is None else result
 
 
 def flush(name: str, *, comm: Communicator | None = None) -> Any:
@@ -70,8 +78,10 @@ def release(name: str, *, comm: Communicator | None = None) -> None:
     _member(session, name).release()
 
 
-class WeakAllreduce:
+class WeakAllreduce(_engine.Callable):
     """A name with its signature fixed ahead of the first call. See `weak_allreduce`.
+
+    Calling it, as `allreduce(x, out=None)`, contributes `x` and returns the result.
 
     Its memory is where its first contribution is, on the host or on a GPU. To have `buffer()` give
     GPU memory before then, pass `device="cuda"`, which means the current GPU.
@@ -92,6 +102,7 @@ class WeakAllreduce:
         comm: Communicator | None = None,
         device: str | None = None,
     ) -> None:
+        super().__init__()
         check_name(name)
         if device not in (None, "cpu", "cuda"):
             raise UsageError(f"device={device!r} is unknown", fix="Use 'cpu', 'cuda' or None.")
@@ -108,10 +119,6 @@ class WeakAllreduce:
             kind = _arrays.Kind(form, current_gpu() if device == "cuda" else HOST)
             undecided = device is None and _cuda.in_use()
             self._stream = _open(session, name, signature, kind, follow_first_call=undecided)
-
-    def __call__(self, x: Any, out: Any = None) -> Any:
-        """Contributes `x` and returns the result, in `out` if that is given. `out` may be `x`."""
-        return self._stream.call(x, out)
 
     def start(self, x: Any, out: Any = None) -> Request:
         """Begins a call and returns at once. `x` may then be overwritten, but not `out`."""
@@ -136,6 +143,15 @@ class WeakAllreduce:
     def close(self) -> None:
         """See `ssp_coll.release`. A second call is harmless."""
         self._stream.release()
+
+    def _finish_call(self, x: Any, out: Any, outcome: bool | None) -> Any:
+        """For the native `__call__`, whose first call always comes here."""
+        result = self._stream.finish_call(x, out, outcome)
+        self._attach(self._stream.channel)
+        return result
+
+    def _spoil(self, error: BaseException) -> None:
+        self._stream.spoil(error)
 
     def __repr__(self) -> str:
         terms = (f"{field}={value!r}" for field, value in self._stream.signature._asdict().items())

@@ -39,7 +39,7 @@ class Host:
         target[...] = self.plain(array)
 
     def address(self, array: Any) -> int:
-        return int(array.__array_interface__["data"][0])
+        return _engine.address_of(array)
 
     def array_at(self, address: int, keeper: object, shape: tuple[int, ...], dtype: Any) -> Any:
         return _engine.array_at(address, shape, dtype, keeper)

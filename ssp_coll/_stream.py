@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import rdma
 from ssp_coll import _arrays, _engine
 from ssp_coll._arrays import Array, Kind, View
 from ssp_coll._errors import ResourceError, UnwaitedRequestWarning, UsageError
@@ -73,7 +74,7 @@ class Stream(Member):
         self._orphaned = False
         self._rounds = 0
         self._place: Place = HOST
-        self._fast_call: Callable[[Any, Any], Any] = lambda x, out: None
+        self.fast_call: Callable[[Any, Any], Any] = lambda x, out: None
 
         nbytes = math.prod(signature.shape) * self._storage.itemsize
         if nbytes > _MAX_BYTES:
@@ -136,7 +137,7 @@ class Stream(Member):
                 self._gpu_options(kind.place.index) if isinstance(kind.place, Gpu) else None,
             )
             self._place = kind.place
-        self._fast_call = channel.call
+        self.fast_call = channel.call
         if kind.place is HOST and dtype != "bfloat16" and not session.probe:
             channel.set_fast_dtype(self._storage)
         return channel
@@ -161,14 +162,24 @@ class Stream(Member):
 
     def call(self, x: Any, out: Any) -> Any:
         try:
-            result = self._fast_call(x, out)
+            result = self.fast_call(x, out)
             if result is False:
-                self.await_result()
-                return self.channel.collect()
+                return self.finish_call(x, out, result)
         except BaseException as error:
             self.spoil(error)
             raise
-        return self.start(x, out).wait() if result is None else result
+        return self.finish_call(x, out, result) if result is None else result
+
+    def finish_call(self, x: Any, out: Any, outcome: bool | None) -> Any:
+        """Takes over where `fast_call` declined the call (None) or left it under way (False).
+
+        In the second case the caller spoils the name on any exception, since an interrupt can
+        strike before this has begun.
+        """
+        if outcome is None:
+            return self.start(x, out).wait()
+        self.await_result()
+        return self.channel.collect()
 
     def start(self, x: Any, out: Any) -> Request:
         self.check_usable()
@@ -210,16 +221,18 @@ class Stream(Member):
 
     def buffer(self) -> Any:
         self.check_usable()
-        with fabric_errors(self.session.rank):
+        try:
             lent = self.channel.lend()
-        place, shape = self._place, self.signature.shape
-        array = (
-            place.array_at(*lent, shape, self._storage)
-            if lent
-            else place.empty(shape, self._storage)
-        )
-        form = "torch" if self.kind.form == "torch" else "array"
-        return Kind(form, place).wrap(array, self.signature.dtype)
+        except rdma.ResourceError as error:  # Not fabric_errors, which costs more than the rest.
+            raise ResourceError(str(error), ranks=[self.session.rank]) from None
+        place, shape, dtype = self._place, self.signature.shape, self.signature.dtype
+        if lent:
+            array = place.array_at(*lent, shape, self._storage)
+        else:
+            array = place.empty(shape, self._storage)
+        if self.kind.form == "torch" or dtype == "bfloat16":
+            return Kind("torch" if self.kind.form == "torch" else "array", place).wrap(array, dtype)
+        return array
 
     def check_idle(self) -> None:
         if self._orphaned and self.channel.test():

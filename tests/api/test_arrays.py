@@ -116,8 +116,12 @@ def test_number_in_number_out(comm, name, kind):
 def test_array_known_only_through_dlpack(comm, name):
     class Foreign:
         array = block(comm.rank)
-        __dlpack__ = staticmethod(array.__dlpack__)
-        __dlpack_device__ = staticmethod(array.__dlpack_device__)
+
+        def __dlpack__(self, **options):
+            return self.array.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return self.array.__dlpack_device__()
 
     assert_array_equal(np.from_dlpack(weak_allreduce(Foreign(), name)), block(0, 1, 2))
 

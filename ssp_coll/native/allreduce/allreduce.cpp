@@ -211,30 +211,35 @@ std::optional<Position> Allreduce::need() const {
 void Allreduce::send_value(int reader, ValueNotice notice, size_t source, size_t begin,
                            uint64_t turn, bool urgent) {
   const Layout::Part& part = layout_.parts[notice.segment];
-  notice.mailbox = address(reader).inbox + part.mailboxes.at(reader) +
-                   (turn & (layout_.window - 1)) * part.stride;
-  notice.offset = arrival_offset(reader, {source, notice.mailbox, 0});
+  if (spec_.staleness == 0 && part.bytes <= sizeof notice.inline_payload &&
+      notice.contributors > 0 && !gpu_ && !address(reader).on_gpu) {
+    notice.is_inline = true;
+    std::memcpy(notice.inline_payload, at(source), part.bytes);
+    stats_.bytes_sent += part.bytes;
+    return send(reader, notice, urgent);
+  }
+  notice.at.mailbox = address(reader).inbox + part.mailboxes.at(reader) +
+                      (turn & (layout_.window - 1)) * part.stride;
+  notice.at.offset = arrival_offset(reader, {source, notice.at.mailbox, 0});
   const size_t skipped = begin * wire_size_;
   const size_t bytes = notice.contributors > 0 ? notice.extent * wire_size_ - skipped : 0;
   if (gpu_) gpu_->publish(reader, source + skipped, bytes);
-  send(reader, notice, urgent, {source + skipped, notice.mailbox + skipped, bytes});
+  send(reader, notice, urgent, {source + skipped, notice.at.mailbox + skipped, bytes});
 }
 
 void Allreduce::send_credit(int sender, uint32_t segment, uint64_t released) {
   // The kernels that read the released values may not have run yet.
   if (gpu_) gpu_->gpu()->finish();
-  ValueNotice notice{{0, NoticeKind::credit}, segment};
-  notice.extent = released;
-  send(sender, notice, false);
+  send(sender, ValueNotice{{0, NoticeKind::credit}, segment, 0, 0, released, -1, 0, {}}, false);
 }
 
 size_t Allreduce::admit_value(int sender, const ValueNotice& notice, size_t begin) {
   if (notice.contributors == 0) return 0;
   const size_t from = begin * wire_size_, to = notice.extent * wire_size_;
   stats_.bytes_received += to - from;
-  if (!gpu_) return notice.offset;
-  return gpu_->admit(sender, notice.offset, notice.mailbox, from, to,
-                     [&] { return payload(sender, notice.offset, to); });
+  if (!gpu_) return notice.at.offset;
+  return gpu_->admit(sender, notice.at.offset, notice.at.mailbox, from, to,
+                     [&] { return payload(sender, notice.at.offset, to); });
 }
 
 void Allreduce::on_notice(int peer, std::string_view bytes) {

@@ -19,11 +19,18 @@ struct ValueNotice {
   uint32_t segment = 0;
   uint32_t contributors = 0;  // a value with none has no payload
   uint64_t clock = 0;
-  uint64_t offset = 0;  // of the payload, for Channel::payload
   uint64_t extent = 0;  // elements that can be read; in a credit, values released so far
   int32_t cause = -1;   // the rank that this value had to wait for
-  uint32_t spare = 0;
-  uint64_t mailbox = 0;  // where a reader that must copy the payload to its GPU puts it
+  uint32_t is_inline = 0;
+  struct Whereabouts {
+    uint64_t offset;   // of the payload, for Channel::payload
+    uint64_t mailbox;  // where a reader that must copy the payload to its GPU puts it
+  };
+  union {
+    Whereabouts at = {};
+    // At staleness 0, a payload this small rides in the cache line that announces it.
+    std::byte inline_payload[sizeof(Whereabouts)];
+  };
 };
 
 struct Blueprint {

@@ -18,7 +18,8 @@ HostArithmetic::HostArithmetic(const Spec& spec, size_t count)
 
 void HostArithmetic::take(void* slot, const void* x, size_t count) {
   if (wire_ != user_) return convert(wire_, slot, user_, x, count);
-  reduce({wire_, op_, 1, bypass_cache_}, slot, &x, 1, count);
+  auto copy = [&](bool bypass) { reduce({wire_, op_, 1, bypass}, slot, &x, 1, count); };
+  bypass_cache_ ? copy(true) : store_policy_.run(count * size_of(wire_), copy);
 }
 
 void HostArithmetic::combine(void* slot, const Operands& operands, size_t count) {

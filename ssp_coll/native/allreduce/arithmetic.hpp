@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "ssp_coll/native/allreduce/program.hpp"
+#include "ssp_coll/native/allreduce/store_policy.hpp"
 
 namespace ssp {
 
@@ -38,6 +39,7 @@ class HostArithmetic final : public Arithmetic {
   const Dtype wire_;
   const Op op_;
   const bool bypass_cache_;
+  StorePolicy store_policy_;
   Operands tile_operands_;
 };
 

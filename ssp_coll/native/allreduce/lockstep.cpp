@@ -97,6 +97,9 @@ void LockstepAllreduce::on_value(int peer, const ValueNotice& notice) {
   }
   flow.offset = admit_value(peer, notice, std::min(flow.ready, notice.extent));
   flow.ready = notice.extent;
+  flow.is_inline =
+      notice.is_inline && !gpu_ && lane.count * wire_size_ <= sizeof flow.inline_payload;
+  std::memcpy(flow.inline_payload, notice.inline_payload, sizeof flow.inline_payload);
 }
 
 size_t LockstepAllreduce::step(size_t segment) {
@@ -157,7 +160,9 @@ void LockstepAllreduce::gather_operands(const Lane& lane, const Stage& stage, si
     const Flow& from = flow_of(lane, input);
     if (from.contributors == 0) continue;
     const std::byte* value;
-    if (input.source >= 0) {
+    if (from.is_inline) {
+      value = from.inline_payload;
+    } else if (input.source >= 0) {
       value = value_from(input.source, from.offset, end * wire_size_);
     } else if (input.source == kOwn && use_x) {
       value = call_.x + lane.start * user_size_;
@@ -201,9 +206,10 @@ size_t LockstepAllreduce::advance_stage(size_t segment, Stage& stage) {
                              static_cast<uint32_t>(segment),
                              flow.contributors,
                              step_,
-                             0,
                              end,
-                             flow.cause};
+                             flow.cause,
+                             0,
+                             {}};
     for (int reader : stage.readers) send_value(reader, notice, flow.offset, begin, step_, false);
     if (bytes >= kPromptBytes) engine_.fabric().flush();
   }

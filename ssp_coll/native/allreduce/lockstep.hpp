@@ -28,6 +28,8 @@ class LockstepAllreduce final : public Allreduce {
     uint8_t doings = 0;
     int cause = -1;
     uint64_t arrival = 0;  // Engine::empty_polls when it began
+    bool is_inline = false;
+    alignas(16) std::byte inline_payload[sizeof(ValueNotice::inline_payload)] = {};
   };
   struct Inlet {
     int peer;

@@ -304,9 +304,10 @@ void StaleAllreduce::send_node(Lane& lane, Sink& sink, const Value& value, int s
                            lane.index,
                            value.contributors,
                            value.clock,
-                           0,
                            lane.count,
-                           value.cause};
+                           value.cause,
+                           0,
+                           {}};
   const size_t source = slot == kNoSlot ? 0 : lane.pool.offset(slot);
   for (const Reader& reader : sink.readers) {
     if (Inlet* inlet = find_inlet(lane, reader.peer)) return_credit(lane, *inlet);

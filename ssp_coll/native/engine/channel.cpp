@@ -60,7 +60,8 @@ void Channel::send_offers() {
     Offer offer{identity_.signature, identity_.context, {}, {}};
     if (const auto& neighbour = neighbours_[peer]) {
       offer.memory = memory_terms();
-      offer.address = {neighbour->region->key(), neighbour->inbox, id_, forwards()};
+      offer.address = {neighbour->region->key(), neighbour->inbox, id_, !offer.memory.empty(),
+                       forwards()};
     }
     engine_.roster().send_offer(peer, identity_.key, offer);
   }

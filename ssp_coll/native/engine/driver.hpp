@@ -52,6 +52,7 @@ class Driver {
   // A forked child has the memory but not the thread, so there the driver is never destroyed.
   static std::shared_ptr<Driver> start(std::shared_ptr<rdma::Fabric>, DriverOptions);
   bool forked() const { return forks_ != fork_count(); }
+  bool crowded() const { return options_.crowded; }
   // Says goodbye, gives the peers `linger` to do the same, and closes the engine.
   void shut_down(Nanos linger);
 

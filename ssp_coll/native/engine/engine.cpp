@@ -181,7 +181,7 @@ void Engine::on_handshake(const std::string& key) {
 
 void Engine::on_peer_ended() {
   if (leaving_) return;
-  for (auto& [key, channel] : by_key_) guarded(-1, [&] { channel->review_handshake(); });
+  for (auto& entry : by_key_) guarded(-1, [&] { entry.second->review_handshake(); });
 }
 
 std::map<std::string, Position> Engine::positions() const {

@@ -26,7 +26,8 @@ struct Address {
   rdma::RegionKey region;
   uint64_t inbox = 0;  // offset of the mailboxes that this peer writes
   uint32_t channel = 0;
-  uint32_t forwards = 0;  // whether arrivals must wake the rank, because others wait behind it
+  uint16_t on_gpu = 0;
+  uint16_t forwards = 0;  // whether arrivals must wake the rank, because others wait behind it
 };
 
 // A peer's half of a name's first-use handshake.

@@ -60,6 +60,20 @@ nb::object array_at(uintptr_t address, const std::vector<npy_intp>& shape, nb::h
   return array;
 }
 
+constexpr npy_intp kQuickBytes = 8 << 10;
+
+// Takes the GIL back, if it was released, when it goes out of scope.
+class Gil {
+ public:
+  bool held() const { return !released_; }
+  void release() {
+    if (held()) released_.emplace();
+  }
+
+ private:
+  std::optional<nb::gil_scoped_release> released_;
+};
+
 // Why `begin` did not begin a call.
 enum Refusal { kNone, kBusy, kHalted, kSpentBuffer, kBufferAsOut };
 
@@ -99,8 +113,16 @@ class AllreduceHandle : public ChannelHandle {
       return nb::none();
     }
     bool finished = false;
-    if (run(PyArray_DATA(as_array(x)), PyArray_DATA(as_array(result)), result,
-            [&](Visit& visit) { finished = wait_briefly(visit, *channel); }) != kNone) {
+    auto wait = [&](Visit& visit, Gil& gil) {
+      // Letting go of the GIL would add a tenth to a small call whose peers are on time.
+      finished = gil.held() && visit.wait([&] { return channel->finished(); }, 3us);
+      if (finished) return count_wait(visit, *channel);
+      gil.release();
+      finished = wait_briefly(visit, *channel);
+    };
+    const bool quick = PyArray_NBYTES(as_array(x)) <= kQuickBytes && !driver->crowded();
+    if (run(PyArray_DATA(as_array(x)), PyArray_DATA(as_array(result)), result, quick, wait) !=
+        kNone) {
       return nb::none();
     }
     return finished ? collect() : nb::borrow(Py_False);
@@ -109,7 +131,8 @@ class AllreduceHandle : public ChannelHandle {
   // `held` keeps `out` alive, and is what `collect` returns.
   int begin(uintptr_t x, uintptr_t out, nb::object held) {
     if (held_) return kBusy;
-    return run(reinterpret_cast<void*>(x), reinterpret_cast<void*>(out), held, [](Visit&) {});
+    return run(reinterpret_cast<void*>(x), reinterpret_cast<void*>(out), held, false,
+               [](Visit&, Gil&) {});
   }
 
   int begin_flush(uintptr_t out, nb::object held, bool one_name) {
@@ -180,21 +203,24 @@ class AllreduceHandle : public ChannelHandle {
 
   // Begins a call and runs `then`. On return the engine has its own copy of x.
   template <class Then>
-  Refusal run(const void* x, void* out, nb::handle held, const Then& then) {
+  Refusal run(const void* x, void* out, nb::handle held, bool keep_gil, const Then& then) {
     note_this_thread();
     held_ = nb::borrow(held);
-    const Refusal refusal = visit(*driver, [&](Visit& visit) {
+    const Refusal refusal = [&] {
+      Gil gil;
+      if (!keep_gil) gil.release();
+      Visit visit(*driver);
       Allreduce& collective = allreduce();
       Engine& engine = visit.engine();
       if (engine.halted() || collective.ended()) return kHalted;
       if (collective.owns(out)) return kBufferAsOut;
       if (collective.owns(x) && !collective.is_lent(x)) return kSpentBuffer;
       collective.begin_call(x, out);
-      then(visit);
+      then(visit, gil);
       while (!visit.wait([&] { return collective.taken() || engine.halted(); }, 1s)) continue;
       collective.let_go_of_input();
       return kNone;
-    });
+    }();
     if (refusal != kNone) held_.reset();
     return refusal;
   }
@@ -202,6 +228,53 @@ class AllreduceHandle : public ChannelHandle {
   std::vector<npy_intp> shape_;
   nb::object held_;  // set from the start of a call until its result is collected
 };
+
+// The base of WeakAllreduce, which makes calling one cost no Python frame.
+struct Callable {
+  nb::object owner;
+  AllreduceHandle* handle = nullptr;
+};
+
+PyObject* only_out(PyObject* keywords) {
+  static PyObject* const name = PyUnicode_InternFromString("out");
+  return PyDict_GetItem(keywords, name);
+}
+
+PyObject* call_allreduce(PyObject* self, PyObject* args, PyObject* keywords) noexcept {
+  static const char* names[] = {"x", "out", nullptr};
+  PyObject *x, *out = Py_None;
+  if (!keywords && PyTuple_GET_SIZE(args) == 2) {
+    x = PyTuple_GET_ITEM(args, 0);
+    out = PyTuple_GET_ITEM(args, 1);
+  } else if (keywords && PyTuple_GET_SIZE(args) == 1 && PyDict_GET_SIZE(keywords) == 1 &&
+             (out = only_out(keywords))) {
+    x = PyTuple_GET_ITEM(args, 0);
+  } else if (out = Py_None; !PyArg_ParseTupleAndKeywords(args, keywords, "O|O",
+                                                         const_cast<char**>(names), &x, &out)) {
+    return nullptr;
+  }
+  AllreduceHandle* handle = nb::inst_ready(self) ? nb::inst_ptr<Callable>(self)->handle : nullptr;
+  nb::object outcome = nb::none();
+  try {
+    if (handle) outcome = handle->call(x, out);
+  } catch (nb::python_error& error) {
+    error.restore();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  }
+  if (!outcome.is_none() && !outcome.is(Py_False)) return outcome.release().ptr();
+
+  PyObject* result = PyObject_CallMethod(self, "_finish_call", "OOO", x, out, outcome.ptr());
+  if (!result && !outcome.is_none()) {
+    // An interrupt can strike before that method has begun.
+    nb::python_error error;
+    Py_XDECREF(PyObject_CallMethod(self, "_spoil", "O", error.value().ptr()));
+    PyErr_Clear();
+    error.restore();
+  }
+  return result;
+}
 
 }  // namespace
 
@@ -236,6 +309,17 @@ void bind_allreduce(nb::module_& module) {
         return visit(*self.driver,
                      [&](Visit&) { return (self.allreduce().doings() & kFlushingOneName) != 0; });
       });
+  static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(call_allreduce)},
+                                {0, nullptr}};
+  nb::class_<Callable>(module, "Callable", nb::type_slots(slots))
+      .def(nb::init<>())
+      .def("_attach", [](Callable& self, Handle& handle) {
+        self = {nb::find(handle), &handle};
+      });
+  module.def("address_of", [](nb::handle array) {
+    if (!PyArray_Check(array.ptr())) throw nb::type_error("not a NumPy array");
+    return reinterpret_cast<uintptr_t>(PyArray_DATA(as_array(array)));
+  });
   module.def("array_at", &array_at);
   module.def("allreduce_bytes",
              [](const ProgramTuples& program, const SpecTuple& spec, const std::set<int>& remote) {

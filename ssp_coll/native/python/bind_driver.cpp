@@ -43,14 +43,6 @@ auto locked(Result (*work)(Engine&, Channel&)) {
   };
 }
 
-void count_wait(Visit& visit, Channel& channel) {
-  channel.count_blocked(visit.idle());
-  if (Trace* trace = visit.engine().trace(); trace && visit.idle().count() > 0) {
-    const Instant end = now();
-    trace->add({"blocked", channel.id(), -1, end - visit.idle(), end, 0, 0});
-  }
-}
-
 void wait_for_news(DriverHandle& self, const std::vector<ChannelHandle*>& handles, uint64_t seen,
                    double seconds) {
   visit(*self.driver, [&](Visit& visit) {
@@ -143,6 +135,14 @@ void bind_channel(nb::module_& module) {
 }
 
 }  // namespace
+
+void count_wait(Visit& visit, Channel& channel) {
+  channel.count_blocked(visit.idle());
+  if (Trace* trace = visit.engine().trace(); trace && visit.idle().count() > 0) {
+    const Instant end = now();
+    trace->add({"blocked", channel.id(), -1, end - visit.idle(), end, 0, 0});
+  }
+}
 
 bool wait_briefly(Visit& visit, Channel& channel) {
   Engine& engine = visit.engine();

@@ -30,6 +30,9 @@ auto visit(Driver& driver, Work&& work) {
 // Python. Returns whether the operation is over.
 bool wait_briefly(Driver::Visit&, Channel&);
 
+// Adds the visit's idle time to the channel's statistics and trace.
+void count_wait(Driver::Visit&, Channel&);
+
 // Notes that the calling thread uses the library, and so might break a deadlock. Needs the GIL.
 void note_this_thread();
 
