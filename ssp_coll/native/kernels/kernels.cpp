@@ -56,8 +56,10 @@ struct Work {
       passes_for(isa, how.dtype).divide(out + offset, in, in, scalars, how.divisor, stream);
     } else if (out + offset == in) {
       return;
-    } else if (stream) {
-      isa.copy(out + offset, in, in, bytes, 1, true);
+    } else if (stream || bytes >= 1024) {
+      // memcpy would use `rep movsb`, which crawls on Zen 3 when `out` lies just past the source
+      // within its page. A NumPy array, 16 bytes into a page, does so for every slot.
+      isa.copy(out + offset, in, in, bytes, 1, stream);
     } else {
       std::memcpy(out + offset, in, bytes);
     }
