@@ -29,10 +29,14 @@ std::unique_ptr<cuda::GpuMemory> make_gpu_memory(rdma::Fabric& fabric, const Blu
                                            lay_out(fabric, blueprint, true));
 }
 
-std::unique_ptr<Arithmetic> make_arithmetic(const Blueprint& blueprint, const Layout& layout,
-                                            const cuda::GpuMemory* memory) {
-  if (!memory) return std::make_unique<HostArithmetic>(blueprint.spec, layout.count);
-  return std::make_unique<cuda::GpuArithmetic>(memory->gpu(), blueprint.gpu->kernels);
+std::unique_ptr<Arithmetic> make_arithmetic(rdma::Fabric& fabric, const Blueprint& blueprint,
+                                            const Layout& layout, const cuda::GpuMemory* memory) {
+  if (memory) return std::make_unique<cuda::GpuArithmetic>(memory->gpu(), blueprint.gpu->kernels);
+  const bool uses_socket = std::any_of(layout.neighbours.begin(), layout.neighbours.end(), [&](int peer) {
+    return fabric.link(peer).transport() == std::string_view("tcp");
+  });
+  // Above staleness 0 a value leaves whole, long after its first piece was written.
+  return std::make_unique<HostArithmetic>(blueprint.spec, layout.count, uses_socket && blueprint.spec.staleness == 0);
 }
 
 }  // namespace
@@ -52,7 +56,7 @@ Allreduce::Allreduce(Engine& engine, Identity identity, const Blueprint& bluepri
       user_size_(size_of(spec_.dtype)),
       wire_size_(size_of(spec_.wire_dtype())),
       gpu_(make_gpu_memory(engine.fabric(), blueprint, layout_)),
-      arithmetic_(make_arithmetic(blueprint, layout_, gpu_.get())),
+      arithmetic_(make_arithmetic(engine.fabric(), blueprint, layout_, gpu_.get())),
       piece_(arithmetic_->piece_bytes() / wire_size_),
       awake_(layout_.parts.size()),
       is_awake_(layout_.parts.size()) {
@@ -97,6 +101,7 @@ void Allreduce::begin_call(const void* x, void* out) {
     if (gpu_) gpu_->forget_staged();
   } else if (x) {
     ++stats_.copies;
+    arithmetic_->begin_call();
   }
   ++clock_;
   ++stats_.calls;

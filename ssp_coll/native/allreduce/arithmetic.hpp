@@ -15,6 +15,8 @@ class Arithmetic {
   virtual ~Arithmetic() = default;
   // How much to work on at a time. It also bounds a collective's turn.
   virtual size_t piece_bytes() const = 0;
+  // Of a call that copies its contribution.
+  virtual void begin_call() {}
   // A contribution, from the caller's type to the wire's.
   virtual void take(void* slot, const void* x, size_t count) = 0;
   // One or more wire values into another.
@@ -25,19 +27,23 @@ class Arithmetic {
 
 class HostArithmetic final : public Arithmetic {
  public:
-  // `count` is the length of the whole array.
-  HostArithmetic(const Spec&, size_t count);
+  // `count` is the length of the whole array. With `streams_to_socket`, the kernel copies each
+  // piece of a slot as soon as it is written.
+  HostArithmetic(const Spec&, size_t count, bool streams_to_socket);
 
-  // A piece and its operands stay in the second-level cache.
-  size_t piece_bytes() const override { return 128 << 10; }
+  size_t piece_bytes() const override { return piece_bytes_; }
+  void begin_call() override { store_policy_.begin_call(); }
   void take(void* slot, const void* x, size_t count) override;
   void combine(void* slot, const Operands&, size_t count) override;
   void deliver(void* out, const Operands&, size_t count, uint32_t divisor) override;
 
  private:
+  void deliver_narrowed(void* out, const Operands&, size_t count, uint32_t divisor);
+
   const Dtype user_;
   const Dtype wire_;
   const Op op_;
+  const size_t piece_bytes_;
   const bool bypass_cache_;
   StorePolicy store_policy_;
   Operands tile_operands_;

@@ -1,39 +1,60 @@
-// Chooses, by timing both, whether a contribution is copied into its slot through the cache or past
-// it. If the reader's core shares a cache with this one, through is up to twice as fast. If not, as
-// between the chiplets of one processor, each line must first be taken back from the reader's
-// cache, and past is twice as fast. The scheduler can change which holds at any time.
+// Chooses, by timing each, how a contribution is copied into its slot. The fastest way depends on
+// the processor and on which caches the reader's core shares with this one, which the scheduler can
+// change at any time. The slowest can take three times as long.
+//
+// Much of a store's cost falls on its reader. So trials go by the count of calls, which has all
+// ranks try the same way together, and they time all of a call's work.
 #pragma once
 
-#include <algorithm>
+#include <vector>
 
 #include "ssp_coll/native/engine/clock.hpp"
+#include "ssp_coll/native/kernels/kernels.hpp"
 
 namespace ssp {
 
 class StorePolicy {
  public:
-  // Calls `copy(bool bypass_cache)`.
-  template <class Copy>
-  void run(size_t bytes, const Copy& copy) {
-    if (bytes < kLeastBytes) return copy(false);
-    // A tie goes to the cache, which is also better for the reader.
-    bool bypass = kMargin * cost_[true] < cost_[false];
-    if (++copies_ % kTrialEvery == 0) bypass = !bypass;
+  explicit StorePolicy(std::vector<Store> candidates) : candidates_(std::move(candidates)) {}
+
+  Store store() const { return store_; }
+
+  void begin_call() {
+    if (candidates_.size() == 1) return;
+    // The quickest call counts, since one that was preempted says nothing.
+    if (timing_ && spent_ < best_time_) {
+      best_time_ = spent_;
+      best_ = store_;
+    }
+    const unsigned phase = calls_++ % kCallsPerRound;
+    if (phase == 0) best_time_ = Nanos::max();
+    const bool on_trial = phase < candidates_.size() * kCallsPerTrial;
+    store_ = on_trial ? candidates_[phase / kCallsPerTrial] : best_;
+    timing_ = on_trial && phase % kCallsPerTrial >= kSettlingCalls;
+    spent_ = {};
+  }
+
+  template <class Work>
+  void measure(const Work& work) {
+    if (!timing_) return work();
     const Instant began = now();
-    copy(bypass);
-    const double sample = static_cast<double>((now() - began).count()) / bytes;
-    // Capped, since a copy that was preempted says nothing.
-    double& cost = cost_[bypass];
-    cost = cost == 0 ? sample : (cost + std::min(sample, 2 * cost)) / 2;
+    work();
+    spent_ += now() - began;
   }
 
  private:
-  static constexpr size_t kLeastBytes = 16 << 10;
-  static constexpr unsigned kTrialEvery = 31;
-  static constexpr double kMargin = 1.2;
+  // One for each of the slots that are used in turn: they are still as the last way left them.
+  static constexpr unsigned kSettlingCalls = 2;
+  static constexpr unsigned kCallsPerTrial = kSettlingCalls + 2;
+  static constexpr unsigned kCallsPerRound = 512;
 
-  double cost_[2] = {0, 0};  // nanoseconds a byte
-  unsigned copies_ = 0;
+  const std::vector<Store> candidates_;
+  Store store_ = candidates_.front();
+  Store best_ = store_;
+  Nanos best_time_{0};
+  Nanos spent_{0};
+  unsigned calls_ = 0;
+  bool timing_ = false;
 };
 
 }  // namespace ssp

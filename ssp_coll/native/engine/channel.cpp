@@ -7,7 +7,7 @@
 namespace ssp {
 namespace {
 
-constexpr size_t kMaxWriteBytes = 256 << 10;
+constexpr size_t kMaxWriteBytes = 512 << 10;
 constexpr size_t kMaxBacklogBytes = 1 << 20;
 // Payloads this small pass a backlog's limit, so a small collective never queues behind a huge one.
 constexpr size_t kExpressBytes = 16 << 10;

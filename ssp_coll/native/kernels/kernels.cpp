@@ -16,7 +16,6 @@ namespace ssp {
 namespace kernels {
 namespace {
 
-constexpr size_t kLineBytes = 64;
 // The accumulator and a tile of two inputs fit a 32 KiB first-level cache together.
 constexpr size_t kTileBytes = 8192;
 
@@ -152,6 +151,20 @@ void convert(const Isa& isa, Dtype to, void* out, Dtype from, const void* in, si
 void reduce(const Reduction& how, void* out, const void* const* inputs, size_t input_count,
             size_t count) {
   kernels::reduce(kernels::fastest_isa(), how, out, inputs, input_count, count);
+}
+
+void copy(Store store, Dtype dtype, void* out, const void* in, size_t count) {
+  if (store != Store::string) {
+    return reduce({dtype, Op::sum, 1, store == Store::past_cache}, out, &in, 1, count);
+  }
+  size_t bytes = count * size_of(dtype);
+  // memcpy avoids this instruction on many processors, but sanitizers cannot see into assembly.
+  // Its stores are ordered before later ones, so it needs no fence.
+#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+  asm volatile("rep movsb" : "+D"(out), "+S"(in), "+c"(bytes) : : "memory");
+#else
+  std::memcpy(out, in, bytes);
+#endif
 }
 
 void convert(Dtype to, void* out, Dtype from, const void* in, size_t count) {

@@ -37,6 +37,16 @@ struct Reduction {
 void reduce(const Reduction&, void* out, const void* const* inputs, size_t input_count,
             size_t count);
 
+// How a copy writes its target.
+enum class Store : uint8_t {
+  vector,
+  string,  // the processor's own block copy, which can take a cache line without reading it first
+  past_cache
+};
+
+// The two arrays may not overlap.
+void copy(Store, Dtype, void* out, const void* in, size_t count);
+
 // Between a 16-bit float type and float32, either way. Rounds to nearest even.
 void convert(Dtype to, void* out, Dtype from, const void* in, size_t count);
 

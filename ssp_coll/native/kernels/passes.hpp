@@ -7,6 +7,8 @@
 
 namespace ssp::kernels {
 
+inline constexpr size_t kLineBytes = 64;
+
 // out = (a op b) / divisor over `scalars` values, of which a complex number has two.
 // With `stream`, stores bypass the cache, and `out` must be whole cache lines.
 using Pass = void (*)(void* out, const void* a, const void* b, size_t scalars, uint32_t divisor,

@@ -133,6 +133,15 @@ struct Loop {
   using Value = typename Out::Value;
   using Scalar = typename Out::Scalar;
   static constexpr size_t kLanes = sizeof(Value) / sizeof(Scalar);
+  static constexpr size_t kPerLine = kLineBytes / sizeof(typename B::Stored);
+  // Operands in memory or in a peer's cache come a tenth faster if asked for this far ahead.
+  static constexpr size_t kAhead = 64 * kPerLine;
+
+  // Never past an array's end: a peer may be writing there.
+  static void prefetch(const void* a, const void* b) {
+    __builtin_prefetch(a);
+    __builtin_prefetch(b);
+  }
 
   template <class Format>
   static Value load(const typename Format::Stored* from) {
@@ -166,14 +175,24 @@ struct Loop {
     auto* a = static_cast<const typename A::Stored*>(a_bytes);
     auto* b = static_cast<const typename B::Stored*>(b_bytes);
     const size_t in_vectors = scalars - scalars % kLanes;
+    const size_t in_lines = scalars - scalars % kPerLine;
+    for (size_t i = 0; i < kAhead && i < in_lines; i += kPerLine) prefetch(a + i, b + i);
+    for (size_t line = 0; line < in_lines; line += kPerLine) {
+      if (line + kAhead < in_lines) prefetch(a + line + kAhead, b + line + kAhead);
 #pragma GCC unroll 2
-    for (size_t i = 0; i < in_vectors; i += kLanes) {
-      const auto packed = combine(load<A>(a + i), load<B>(b + i), divisor);
-      if (stream) {
-        store_past_cache(out + i, (Line)packed);
-      } else {
-        std::memcpy(out + i, &packed, sizeof packed);
+      for (size_t i = line; i < line + kPerLine; i += kLanes) {
+        const auto packed = combine(load<A>(a + i), load<B>(b + i), divisor);
+        if (stream) {
+          store_past_cache(out + i, (Line)packed);
+        } else {
+          std::memcpy(out + i, &packed, sizeof packed);
+        }
       }
+    }
+#pragma GCC unroll 1
+    for (size_t i = in_lines; i < in_vectors; i += kLanes) {
+      const auto packed = combine(load<A>(a + i), load<B>(b + i), divisor);
+      std::memcpy(out + i, &packed, sizeof packed);
     }
 #pragma GCC unroll 1
     for (size_t i = in_vectors; i < scalars; i += Operator::kScalars) {
