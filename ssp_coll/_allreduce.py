@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ssp_coll import _arrays, _communicator, _cuda, _engine, _flushing
+from ssp_coll import _arrays, _communicator, _cuda, _flushing
+from ssp_coll._caller import Caller
 from ssp_coll._communicator import Communicator, session_of
 from ssp_coll._errors import UsageError
 from ssp_coll._member import Member
@@ -33,23 +34,14 @@ def weak_allreduce(
     rank, or "once" for increments, where the results add up to every contribution exactly once.
     It is required when `staleness` is above 0. The result is of the same kind as `x`.
     """
-    stream: Any
     try:
-        stream = (comm or _communicator.default)._session.members[name]  # type: ignore[union-attr]
-        known = stream.arguments == (staleness, op, delivery, algorithm)
+        matched, caller = (comm or _communicator.default)._session.callers[name]  # type: ignore[union-attr]
+        known = matched == (staleness, op, delivery, algorithm)
     except (AttributeError, KeyError, TypeError, ValueError):
         known = False
     if not known:
-        stream = _stream_for(session_of(comm), x, out, name, staleness, op, delivery, algorithm)
-    # Stream.call, written out: one more Python frame would add a fifth to a small call.
-    try:
-        result = stream.fast_call(x, out)
-        if result is False:
-            return stream.finish_call(x, out, result)
-    except BaseException as error:
-        stream.spoil(error)
-        raise
-    return stream.finish_call(x, out, result) if result is None else result
+        caller = _caller_for(session_of(comm), x, out, name, staleness, op, delivery, algorithm)
+    return caller(x, out)
 
 
 def flush(name: str, *, comm: Communicator | None = None) -> Any:
@@ -78,7 +70,7 @@ def release(name: str, *, comm: Communicator | None = None) -> None:
     _member(session, name).release()
 
 
-class WeakAllreduce(_engine.Callable):
+class WeakAllreduce(Caller):
     """A name with its signature fixed ahead of the first call. See `weak_allreduce`.
 
     Calling it, as `allreduce(x, out=None)`, contributes `x` and returns the result.
@@ -102,7 +94,6 @@ class WeakAllreduce(_engine.Callable):
         comm: Communicator | None = None,
         device: str | None = None,
     ) -> None:
-        super().__init__()
         check_name(name)
         if device not in (None, "cpu", "cuda"):
             raise UsageError(f"device={device!r} is unknown", fix="Use 'cpu', 'cuda' or None.")
@@ -118,7 +109,7 @@ class WeakAllreduce(_engine.Callable):
             form = "torch" if type(dtype).__module__ == "torch" else "array"
             kind = _arrays.Kind(form, current_gpu() if device == "cuda" else HOST)
             undecided = device is None and _cuda.in_use()
-            self._stream = _open(session, name, signature, kind, follow_first_call=undecided)
+            super().__init__(_open(session, name, signature, kind, follow_first_call=undecided))
 
     def start(self, x: Any, out: Any = None) -> Request:
         """Begins a call and returns at once. `x` may then be overwritten, but not `out`."""
@@ -144,15 +135,6 @@ class WeakAllreduce(_engine.Callable):
         """See `ssp_coll.release`. A second call is harmless."""
         self._stream.release()
 
-    def _finish_call(self, x: Any, out: Any, outcome: bool | None) -> Any:
-        """For the native `__call__`, whose first call always comes here."""
-        result = self._stream.finish_call(x, out, outcome)
-        self._attach(self._stream.channel)
-        return result
-
-    def _spoil(self, error: BaseException) -> None:
-        self._stream.spoil(error)
-
     def __repr__(self) -> str:
         terms = (f"{field}={value!r}" for field, value in self._stream.signature._asdict().items())
         return f"WeakAllreduce({self._stream.label}, {', '.join(terms)})"
@@ -164,7 +146,7 @@ def _member(session: Session, name: str) -> Member:
     raise UsageError(f"This rank has no collective named {name!r}", code="E106")
 
 
-def _stream_for(
+def _caller_for(
     session: Session,
     x: Any,
     out: Any,
@@ -173,7 +155,7 @@ def _stream_for(
     op: Any,
     delivery: Any,
     algorithm: Any,
-) -> Stream:
+) -> Caller:
     check_name(name)
     session.check_open()
     with session.lock:
@@ -186,9 +168,9 @@ def _stream_for(
         signature = make_signature(shape, dtype, op, staleness, delivery, algorithm)
         if out is not None:  # Checked now, so that a refused first call leaves the name unused.
             view_argument(out, "out", signature, repr(name))
-        stream = _open(session, name, signature, kind)
-        stream.arguments = (staleness, op, delivery, algorithm)
-    return stream
+        caller = Caller(_open(session, name, signature, kind))
+        session.callers[name] = (staleness, op, delivery, algorithm), caller
+    return caller
 
 
 def _open(

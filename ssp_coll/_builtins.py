@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ssp_coll import _arrays
+from ssp_coll._caller import Caller
 from ssp_coll._errors import MismatchError, UsageError
 from ssp_coll._places import HOST
 from ssp_coll._session import Session
@@ -23,7 +24,7 @@ _NOTHING = np.empty(0, np.int64)
 
 
 def barrier(session: Session) -> None:
-    _stream(session, "barrier", 0).call(_NOTHING, None)
+    Caller(_stream(session, "barrier", 0))(_NOTHING)
 
 
 def broadcast(session: Session, x: Any, root: Any) -> Any:
@@ -36,7 +37,7 @@ def broadcast(session: Session, x: Any, root: Any) -> Any:
         result = HOST.copy(given.array)
         _write_header(header, given, result)
 
-    header = _stream(session, "broadcast", _HEADER_WORDS).call(header, None)
+    header = Caller(_stream(session, "broadcast", _HEADER_WORDS))(header)
     callers, roots, squares, length = header[:4].tolist()
     if (roots, squares) != (callers * root, callers * root * root):
         message = f"Ranks disagree on the root of a broadcast: it is {root} on rank {session.rank}"
@@ -99,7 +100,7 @@ def _pass_on(session: Session, data: _arrays.Array, is_root: bool) -> None:
         if is_root and words is last:
             _bytes(last)[: len(piece)] = piece
         if is_root:
-            stream.call(words, words)
+            Caller(stream)(words, words)
         else:
             stream.abstain(words)
         if words is last:

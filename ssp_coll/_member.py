@@ -111,6 +111,7 @@ class Member:
             finally:
                 self.channel.release()
                 del session.members[self.name]
+                session.callers.pop(self.name, None)
                 session.generations[self.name] += 1
         self.report()
 

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 import rdma
 from ssp_coll import _arrays, _engine
 from ssp_coll._arrays import Array, Kind, View
@@ -66,15 +68,12 @@ class Stream(Member):
         self.signature = signature
         self.kind = kind
         """That of the last contribution, which a flush's result takes."""
-        self.arguments: tuple[Any, ...] = ()
-        """The keywords of `weak_allreduce` that were last found to match the signature."""
         self.claimed = False
         """Whether the program has opened the name, and not just a flush."""
         self._storage = _arrays.storage_dtype(signature.dtype)
         self._orphaned = False
         self._rounds = 0
         self._place: Place = HOST
-        self.fast_call: Callable[[Any, Any], Any] = lambda x, out: None
 
         nbytes = math.prod(signature.shape) * self._storage.itemsize
         if nbytes > _MAX_BYTES:
@@ -97,17 +96,17 @@ class Stream(Member):
         return f"{self._rounds} {self.key}"
 
     @property
-    def _is_open(self) -> bool:
+    def is_open(self) -> bool:
         return "channel" in vars(self)
 
     def clock(self) -> int:
         if self.session.driver.forked:
             self.session.check_open()
-        return self.channel.clock() if self._is_open else 0
+        return self.channel.clock() if self.is_open else 0
 
     def stats(self) -> Stats:
         # Looking must not decide where the name's memory goes.
-        return super().stats() if self._is_open else Stats(algorithm=self.algorithm)
+        return super().stats() if self.is_open else Stats(algorithm=self.algorithm)
 
     @cached_property
     def channel(self) -> _engine.Allreduce:  # type: ignore[override]
@@ -120,7 +119,7 @@ class Stream(Member):
         session = self.session
         shape, dtype, op, staleness, delivery, _ = self.signature
         with session.lock, fabric_errors(session.rank):
-            if self._is_open:
+            if self.is_open:
                 return self.channel
             self.channel = channel = _engine.Allreduce(
                 session.driver,
@@ -137,9 +136,8 @@ class Stream(Member):
                 self._gpu_options(kind.place.index) if isinstance(kind.place, Gpu) else None,
             )
             self._place = kind.place
-        self.fast_call = channel.call
         if kind.place is HOST and dtype != "bfloat16" and not session.probe:
-            channel.set_fast_dtype(self._storage)
+            channel.fast_dtype = self._storage
         return channel
 
     def _gpu_options(self, gpu: int) -> tuple[int, list[int], int]:
@@ -160,31 +158,10 @@ class Stream(Member):
         signature = Signature(**terms)._replace(shape=tuple(terms["shape"]))
         return cls(session, name, signature, _arrays.kind_named(context["kind"]), builtin=builtin)
 
-    def call(self, x: Any, out: Any) -> Any:
-        try:
-            result = self.fast_call(x, out)
-            if result is False:
-                return self.finish_call(x, out, result)
-        except BaseException as error:
-            self.spoil(error)
-            raise
-        return self.finish_call(x, out, result) if result is None else result
-
-    def finish_call(self, x: Any, out: Any, outcome: bool | None) -> Any:
-        """Takes over where `fast_call` declined the call (None) or left it under way (False).
-
-        In the second case the caller spoils the name on any exception, since an interrupt can
-        strike before this has begun.
-        """
-        if outcome is None:
-            return self.start(x, out).wait()
-        self.await_result()
-        return self.channel.collect()
-
     def start(self, x: Any, out: Any) -> Request:
         self.check_usable()
         given = view_argument(x, "x", self.signature, self.label)
-        channel = self.channel if self._is_open else self._open(given.kind)
+        channel = self.channel if self.is_open else self._open(given.kind)
         place = self._place
         source = place.plain(given.array)
         target, finish = self._prepare_result(given.kind, out)
@@ -195,6 +172,9 @@ class Stream(Member):
             self.session.probe.before_call(self.name)
         self._begin(channel.begin, place.address(source), place.address(target), target)
         self.kind = given.kind
+        # The engine takes over calls like this one, which leave `kind` as it is.
+        is_simple = type(x) is np.ndarray or given.kind.form in ("number", "scalar")
+        channel.fast_type = type(x) if is_simple else None
         return Request(self, finish)
 
     def abstain(self, out: Array) -> None:
@@ -261,7 +241,7 @@ class Stream(Member):
     def stop_calls(self) -> None:
         if self.session.driver.forked:
             return
-        self.channel.set_fast_dtype(None)
+        self.channel.fast_dtype = None
         unwaited = self.channel.busy() and not (self._orphaned or self._error)
         self.channel.abandon()
         if unwaited:

@@ -29,7 +29,7 @@ class Arena::Block final : public Region {
     key_.size = bytes;
     key_.arena_offset = arena_->carve(span_);
     try {
-      mapping_ = map_shared(arena_->fd(), key_.arena_offset, span_, true);
+      mapping_ = map_shared(arena_->fd(), key_.arena_offset, span_);
     } catch (...) {
       arena_->give_back(key_.arena_offset, span_);
       throw;

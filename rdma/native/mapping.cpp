@@ -28,9 +28,10 @@ void check_range(const char* end, size_t offset, size_t bytes, size_t size) {
 }
 
 // A huge page can be mapped whole only where its address and its file offset are both aligned.
-void* map_congruent(int fd, uint64_t offset, size_t bytes, int protection) {
+void* map_congruent(int fd, uint64_t offset, size_t bytes) {
+  constexpr int kProtection = PROT_READ | PROT_WRITE;
   const auto position = static_cast<off_t>(offset);
-  if (bytes < kHugePageBytes) return mmap(nullptr, bytes, protection, MAP_SHARED, fd, position);
+  if (bytes < kHugePageBytes) return mmap(nullptr, bytes, kProtection, MAP_SHARED, fd, position);
   const size_t span = round_up(bytes, page_size());
   void* room = mmap(nullptr, span + kHugePageBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (room == MAP_FAILED) return room;
@@ -38,7 +39,7 @@ void* map_congruent(int fd, uint64_t offset, size_t bytes, int protection) {
   std::byte* start = static_cast<std::byte*>(room) + lead;
   if (lead > 0) munmap(room, lead);
   munmap(start + span, kHugePageBytes - lead);
-  void* data = mmap(start, span, protection, MAP_SHARED | MAP_FIXED, fd, position);
+  void* data = mmap(start, span, kProtection, MAP_SHARED | MAP_FIXED, fd, position);
   if (data == MAP_FAILED) munmap(start, span);
   return data;
 }
@@ -64,8 +65,8 @@ void check_host_write(const Region& source, size_t source_offset, const RegionKe
   check_write(source, source_offset, target, target_offset, bytes);
 }
 
-std::shared_ptr<std::byte> map_shared(int fd, uint64_t offset, size_t bytes, bool writable) {
-  void* data = map_congruent(fd, offset, bytes, PROT_READ | (writable ? PROT_WRITE : 0));
+std::shared_ptr<std::byte> map_shared(int fd, uint64_t offset, size_t bytes) {
+  void* data = map_congruent(fd, offset, bytes);
   if (data == MAP_FAILED) throw_mapping_refused(bytes, errno);
   // A core dump would otherwise fill in every hole of every rank's arena.
   madvise(data, bytes, MADV_DONTDUMP);

@@ -25,7 +25,7 @@ void check_host_write(const Region& source, size_t source_offset, const RegionKe
                       size_t target_offset, size_t bytes);
 
 // Unmapped with its last reference. Throws ResourceError.
-std::shared_ptr<std::byte> map_shared(int fd, uint64_t offset, size_t bytes, bool writable);
+std::shared_ptr<std::byte> map_shared(int fd, uint64_t offset, size_t bytes);
 
 // Backs the whole huge pages within a range, which spares large reductions most of their TLB
 // misses. False if the kernel would not; the caller backs the rest either way.

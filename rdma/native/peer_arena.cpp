@@ -9,20 +9,20 @@
 namespace rdma {
 
 std::shared_ptr<const std::byte> PeerArena::view(const RegionKey& key) {
-  const std::byte* data = cover(readable_, key, false);
+  const std::byte* data = writable(key);
   prefault_resident(data, key.size);
-  return {readable_.start, data};
+  return {window_.start, data};
 }
 
 std::shared_ptr<std::byte> PeerArena::map_start(size_t bytes) {
   require_within_file(0, bytes);
-  return map_shared(file_.get(), 0, bytes, true);
+  return map_shared(file_.get(), 0, bytes);
 }
 
 void PeerArena::close() {
   file_.close();
   file_bytes_ = 0;
-  readable_ = writable_ = {};
+  window_ = {};
 }
 
 void PeerArena::require_within_file(uint64_t offset, uint64_t bytes) {
@@ -36,19 +36,19 @@ void PeerArena::require_within_file(uint64_t offset, uint64_t bytes) {
                        std::to_string(offset) + " is outside the peer's shared memory");
 }
 
-std::byte* PeerArena::cover(Window& window, const RegionKey& key, bool writable) {
+std::byte* PeerArena::writable(const RegionKey& key) {
   require_within_file(key.arena_offset, key.size);
-  if (!window.start || key.arena_offset + key.size > window.bytes) {
+  if (!window_.start || key.arena_offset + key.size > window_.bytes) {
     // Views keep older windows alive. Doubling keeps them few, and their sum bounded.
-    const size_t roomy = std::max<size_t>(file_bytes_, 2 * window.bytes);
+    const size_t roomy = std::max<size_t>(file_bytes_, 2 * window_.bytes);
     try {
-      window = {map_shared(file_.get(), 0, roomy, writable), roomy};
+      window_ = {map_shared(file_.get(), 0, roomy), roomy};
     } catch (const ResourceError&) {
       const size_t least = std::max<size_t>(key.arena_offset + key.size, 1);
-      window = {map_shared(file_.get(), 0, least, writable), least};
+      window_ = {map_shared(file_.get(), 0, least), least};
     }
   }
-  return window.start.get() + key.arena_offset;
+  return window_.start.get() + key.arena_offset;
 }
 
 }  // namespace rdma

@@ -8,13 +8,16 @@ namespace rdma {
 
 // It is mapped from its start, not region by region, so that mappings need no eviction when the
 // peer releases a region, and their number does not grow with the number of regions.
+//
+// Views are mapped writable too. AMD processors then hand a line that is read over to the reader,
+// where they would otherwise share it, and a 64 KiB exchange takes a third less time.
 class PeerArena {
  public:
   explicit PeerArena(Descriptor file) : file_(std::move(file)) {}
 
   std::shared_ptr<const std::byte> view(const RegionKey& key);
   // Valid until the next call.
-  std::byte* writable(const RegionKey& key) { return cover(writable_, key, true); }
+  std::byte* writable(const RegionKey& key);
   // A mapping of its own, for the rings.
   std::shared_ptr<std::byte> map_start(size_t bytes);
   void close();
@@ -26,11 +29,10 @@ class PeerArena {
   };
 
   void require_within_file(uint64_t offset, uint64_t bytes);
-  std::byte* cover(Window& window, const RegionKey& key, bool writable);
 
   Descriptor file_;
   uint64_t file_bytes_ = 0;  // when last looked at; it cannot shrink
-  Window readable_, writable_;
+  Window window_;
 };
 
 }  // namespace rdma

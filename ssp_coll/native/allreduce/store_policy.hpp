@@ -6,6 +6,7 @@
 // ranks try the same way together, and they time all of a call's work.
 #pragma once
 
+#include <atomic>
 #include <vector>
 
 #include "ssp_coll/native/engine/clock.hpp"
@@ -39,6 +40,8 @@ class StorePolicy {
     if (!timing_) return work();
     const Instant began = now();
     work();
+    // Stores that still wait for their cache lines are part of the cost.
+    std::atomic_thread_fence(std::memory_order_seq_cst);
     spent_ += now() - began;
   }
 

@@ -100,18 +100,15 @@ class AllreduceHandle : public ChannelHandle {
     if (held_ && !driver->forked()) abandon();
   }
 
-  // The whole of a blocking call on plain NumPy arrays. Returns the result; or None if nothing was
-  // sent and `begin` must be used; or False if the call is under way.
-  nb::object call(nb::handle x, nb::handle out) {
-    if (held_ || driver->forked() || !is_plain(x, NPY_ARRAY_CARRAY_RO)) return nb::none();
-    nb::object result;
-    if (out.is_none()) {
-      result = new_array(fast_dtype, shape_, nullptr);
-    } else if (is_plain(out, NPY_ARRAY_CARRAY) && !overlap_in_part(x, out)) {
-      result = nb::borrow(out);
-    } else {
-      return nb::none();
-    }
+  enum class Outcome { declined, under_way, finished };
+
+  // As much of a blocking call as needs no Python. A call that was declined has sent nothing.
+  Outcome call(nb::handle x, nb::handle out) {
+    if (held_ || driver->forked() || !x.type().is(fast_type)) return Outcome::declined;
+    const bool is_array = PyArray_CheckExact(x.ptr());
+    nb::object result = is_array ? result_for_array(x, out) : result_for_number(x, out);
+    if (!result) return Outcome::declined;
+    if (!is_array) x = result;
     bool finished = false;
     auto wait = [&](Visit& visit, Gil& gil) {
       // Letting go of the GIL would add a tenth to a small call whose peers are on time.
@@ -123,9 +120,18 @@ class AllreduceHandle : public ChannelHandle {
     const bool quick = PyArray_NBYTES(as_array(x)) <= kQuickBytes && !driver->crowded();
     if (run(PyArray_DATA(as_array(x)), PyArray_DATA(as_array(result)), result, quick, wait) !=
         kNone) {
-      return nb::none();
+      return Outcome::declined;
     }
-    return finished ? collect() : nb::borrow(Py_False);
+    return finished ? Outcome::finished : Outcome::under_way;
+  }
+
+  // The result of `call`, of the same kind as its `x`.
+  PyObject* collect_like(nb::handle x) {
+    nb::object result = collect();
+    if (PyArray_CheckExact(x.ptr()) || result.is_none()) return result.release().ptr();
+    PyArrayObject* array = as_array(result);
+    return PyArray_IsScalar(x.ptr(), Generic) ? PyArray_ToScalar(PyArray_DATA(array), array)
+                                              : PyArray_GETITEM(array, PyArray_BYTES(array));
   }
 
   // `held` keeps `out` alive, and is what `collect` returns.
@@ -182,10 +188,28 @@ class AllreduceHandle : public ChannelHandle {
 
   Allreduce& allreduce() { return static_cast<Allreduce&>(*channel); }
 
-  // The dtype that `call` takes; None to have it take nothing.
+  // What `call` takes: x of exactly this type, an ndarray or a number, in this dtype. None in
+  // either has it take nothing.
+  nb::object fast_type = nb::none();
   nb::object fast_dtype = nb::none();
 
  private:
+  // These two return no object for arguments that `call` cannot take.
+  nb::object result_for_array(nb::handle x, nb::handle out) const {
+    if (!is_plain(x, NPY_ARRAY_CARRAY_RO)) return {};
+    if (out.is_none()) return new_array(fast_dtype, shape_, nullptr);
+    return is_plain(out, NPY_ARRAY_CARRAY) && !overlap_in_part(x, out) ? nb::borrow(out) : nb::object();
+  }
+
+  // The result starts as the number, and is reduced in place.
+  nb::object result_for_number(nb::handle x, nb::handle out) const {
+    if (!out.is_none() || !shape_.empty() || fast_dtype.is_none()) return {};
+    nb::object result = new_array(fast_dtype, shape_, nullptr);
+    if (PyArray_SETITEM(as_array(result), PyArray_BYTES(as_array(result)), x.ptr()) == 0) return result;
+    PyErr_Clear();
+    return {};
+  }
+
   bool is_plain(nb::handle object, int flags) const {
     if (!PyArray_CheckExact(object.ptr())) return false;
     PyArrayObject* array = as_array(object);
@@ -229,7 +253,7 @@ class AllreduceHandle : public ChannelHandle {
   nb::object held_;  // set from the start of a call until its result is collected
 };
 
-// The base of WeakAllreduce, which makes calling one cost no Python frame.
+// The base of Caller.
 struct Callable {
   nb::object owner;
   AllreduceHandle* handle = nullptr;
@@ -254,7 +278,8 @@ PyObject* call_allreduce(PyObject* self, PyObject* args, PyObject* keywords) noe
     return nullptr;
   }
   AllreduceHandle* handle = nb::inst_ready(self) ? nb::inst_ptr<Callable>(self)->handle : nullptr;
-  nb::object outcome = nb::none();
+  using Outcome = AllreduceHandle::Outcome;
+  Outcome outcome = Outcome::declined;
   try {
     if (handle) outcome = handle->call(x, out);
   } catch (nb::python_error& error) {
@@ -263,17 +288,16 @@ PyObject* call_allreduce(PyObject* self, PyObject* args, PyObject* keywords) noe
   } catch (const std::exception& error) {
     return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
   }
-  if (!outcome.is_none() && !outcome.is(Py_False)) return outcome.release().ptr();
-
-  PyObject* result = PyObject_CallMethod(self, "_finish_call", "OOO", x, out, outcome.ptr());
-  if (!result && !outcome.is_none()) {
-    // An interrupt can strike before that method has begun.
-    nb::python_error error;
-    Py_XDECREF(PyObject_CallMethod(self, "_spoil", "O", error.value().ptr()));
-    PyErr_Clear();
-    error.restore();
+  if (outcome == Outcome::declined) return PyObject_CallMethod(self, "_call_slowly", "OO", x, out);
+  if (outcome == Outcome::finished || nb::steal(PyObject_CallMethod(self, "_await_result", nullptr))) {
+    return handle->collect_like(x);
   }
-  return result;
+  // Here and not in that method, since an interrupt can strike before it has begun.
+  nb::python_error error;
+  Py_XDECREF(PyObject_CallMethod(self, "_spoil", "O", error.value().ptr()));
+  PyErr_Clear();
+  error.restore();
+  return nullptr;
 }
 
 }  // namespace
@@ -285,7 +309,6 @@ void bind_allreduce(nb::module_& module) {
       .def(nb::init<DriverHandle&, const IdentityTuple&, const ProgramTuples&, const SpecTuple&,
                     std::vector<npy_intp>, const GpuTuple&>(),
            "driver"_a, "identity"_a, "program"_a, "spec"_a, "shape"_a, "gpu"_a.none())
-      .def("call", &Handle::call, "x"_a.none(), "out"_a.none())
       .def("begin", &Handle::begin)
       .def("begin_flush", &Handle::begin_flush)
       .def("wait", &Handle::wait)
@@ -298,9 +321,8 @@ void bind_allreduce(nb::module_& module) {
            [](Handle& self, uintptr_t address) {
              return self.allreduce().owns(reinterpret_cast<void*>(address));
            })
-      .def(
-          "set_fast_dtype", [](Handle& self, nb::object dtype) { self.fast_dtype = dtype; },
-          "dtype"_a.none())
+      .def_rw("fast_type", &Handle::fast_type, nb::for_setter(nb::arg().none()))
+      .def_rw("fast_dtype", &Handle::fast_dtype, nb::for_setter(nb::arg().none()))
       .def("clock",
            [](Handle& self) {
              return visit(*self.driver, [&](Visit&) { return self.allreduce().clock(); });
