@@ -121,11 +121,11 @@ size_t LockstepAllreduce::take_piece(Lane& lane) {
                       call_.x + (lane.start + own.ready) * user_size_, count);
   }
   own.ready += count;
-  if (own.ready == lane.count) {
-    lane.taking = false;
-    segment_taken();
-  }
-  return count * wire_size_;
+  const size_t bytes = count * wire_size_;
+  if (own.ready < lane.count) return bytes;
+  lane.taking = false;
+  segment_taken();
+  return bytes >= kPromptBytes ? bytes : 0;
 }
 
 const LockstepAllreduce::Flow& LockstepAllreduce::flow_of(const Lane& lane,

@@ -67,6 +67,8 @@ class Driver {
 
   void run_progress_thread();
   void stop_progress_thread();
+  // How often a waiter polls before it reads the clock, which would delay a peer that is on time.
+  unsigned eager_polls() const { return options_.crowded || options_.data_on_sockets ? 0 : 64; }
   bool progress();
   bool arm();
   void leave();
@@ -111,11 +113,16 @@ class Driver::Visit {
   bool wait(const Done& done, Nanos limit) {
     Instant deadline{};
     Instant idle_since{};
-    for (unsigned rounds = 1; !done(); ++rounds) {
+    unsigned eager_polls = driver_.eager_polls();
+    for (unsigned busy_rounds = 0; !done();) {
       const bool moved = driver_.progress();
       // A call whose data is already there never reads the clock.
-      if (moved && idle_since == Instant{} && rounds % 16 != 0) {
+      if (moved && idle_since == Instant{} && ++busy_rounds % 16 != 0) {
         driver_.lock_.pass();
+        continue;
+      }
+      if (!moved && eager_polls > 0) {
+        --eager_polls;
         continue;
       }
       const Instant time = now();
