@@ -10,7 +10,6 @@ import pytest
 import ssp_coll
 from support.ranks import Job
 
-CALLS = 500
 COUNTING_MALLOC = """
 #include <stddef.h>
 void* __libc_malloc(size_t);
@@ -22,15 +21,15 @@ void* malloc(size_t bytes) {
 """
 
 
-def count_mallocs(comm, staleness, delivery):
-    """In CALLS calls with `out`, and in as many without."""
+def count_mallocs(comm, calls, length, staleness, delivery):
+    """In that many calls with `out`, and in as many without."""
     mallocs = ctypes.c_long.in_dll(ctypes.CDLL(None), "mallocs")
-    reduce = ssp_coll.WeakAllreduce("x", 2000, "float32", staleness=staleness, delivery=delivery)
-    x = np.zeros(2000, np.float32)
+    reduce = ssp_coll.WeakAllreduce("x", length, "float32", staleness=staleness, delivery=delivery)
+    x = np.zeros(length, np.float32)
     counts = []
     for out in (x, x, None):  # The first round warms up.
         before = mallocs.value
-        for _ in range(CALLS):
+        for _ in range(calls):
             reduce(x, out)
         counts.append(mallocs.value - before)
     reduce.close()
@@ -38,16 +37,17 @@ def count_mallocs(comm, staleness, delivery):
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
-def test_a_call_with_out_does_not_call_malloc(tmp_path, monkeypatch, transport):
+@pytest.mark.parametrize(("calls", "length"), [(500, 2000), (100, 1_000_000)])
+def test_a_call_with_out_does_not_call_malloc(tmp_path, monkeypatch, transport, calls, length):
     counter = tmp_path / "counter.so"
     build = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", counter]
     subprocess.run(build, input=COUNTING_MALLOC, text=True, check=True)
     monkeypatch.setenv("LD_PRELOAD", f"{os.getenv('LD_PRELOAD', '')} {counter}")
     with Job(2, transport=transport) as job:
         for signature in [(0, "latest"), (2, "latest"), (2, "once")]:
-            for with_out, without in job.run(count_mallocs, *signature):
+            for with_out, without in job.run(count_mallocs, calls, length, *signature):
                 # A wait that outlasts the engine's own goes through Python, which allocates.
-                assert with_out < CALLS / 5 and without >= CALLS
+                assert with_out < calls / 5 and without >= calls
 
 
 def pass_buffers(comm, staleness):

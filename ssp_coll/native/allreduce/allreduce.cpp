@@ -32,11 +32,12 @@ std::unique_ptr<cuda::GpuMemory> make_gpu_memory(rdma::Fabric& fabric, const Blu
 std::unique_ptr<Arithmetic> make_arithmetic(rdma::Fabric& fabric, const Blueprint& blueprint,
                                             const Layout& layout, const cuda::GpuMemory* memory) {
   if (memory) return std::make_unique<cuda::GpuArithmetic>(memory->gpu(), blueprint.gpu->kernels);
-  const bool uses_socket = std::any_of(layout.neighbours.begin(), layout.neighbours.end(), [&](int peer) {
-    return fabric.link(peer).transport() == std::string_view("tcp");
-  });
+  const bool uses_socket = std::any_of(
+      layout.neighbours.begin(), layout.neighbours.end(),
+      [&](int peer) { return fabric.link(peer).transport() == std::string_view("tcp"); });
   // Above staleness 0 a value leaves whole, long after its first piece was written.
-  return std::make_unique<HostArithmetic>(blueprint.spec, layout.count, uses_socket && blueprint.spec.staleness == 0);
+  return std::make_unique<HostArithmetic>(blueprint.spec, layout.count,
+                                          uses_socket && blueprint.spec.staleness == 0);
 }
 
 }  // namespace

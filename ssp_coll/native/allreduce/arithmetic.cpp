@@ -37,7 +37,9 @@ void HostArithmetic::take(void* slot, const void* x, size_t count) {
 }
 
 void HostArithmetic::combine(void* slot, const Operands& operands, size_t count) {
-  store_policy_.measure([&] { reduce({wire_, op_}, slot, operands.data(), operands.size(), count); });
+  store_policy_.measure([&] {
+    reduce({wire_, op_}, slot, operands.data(), operands.size(), count);
+  });
 }
 
 void HostArithmetic::deliver(void* out, const Operands& operands, size_t count, uint32_t divisor) {
@@ -48,7 +50,8 @@ void HostArithmetic::deliver(void* out, const Operands& operands, size_t count, 
   });
 }
 
-void HostArithmetic::deliver_narrowed(void* out, const Operands& operands, size_t count, uint32_t divisor) {
+void HostArithmetic::deliver_narrowed(void* out, const Operands& operands, size_t count,
+                                      uint32_t divisor) {
   float tile[2048];
   for (size_t done = 0; done < count; done += std::size(tile)) {
     const size_t length = std::min(count - done, std::size(tile));

@@ -187,7 +187,10 @@ void Channel::send_bytes(int peer, std::string_view notice, bool urgent, const P
     }
     return link.notify(notice, urgent);
   }
-  neighbour.parcels.push_back({payload, std::string(notice), urgent});
+  Parcel& parcel = neighbour.parcels.push();
+  parcel.payload = payload;
+  parcel.notice_bytes = notice.copy(parcel.notice, sizeof parcel.notice);
+  parcel.urgent = urgent;
   ++parcels_;
 }
 
@@ -195,7 +198,7 @@ void Channel::send_parcels(Neighbour& neighbour) {
   rdma::Link& link = *neighbour.link;
   for (size_t sent = 0; !neighbour.parcels.empty() && sent < kMaxBacklogBytes &&
                         link.backlog() < kMaxBacklogBytes;) {
-    Parcel& parcel = neighbour.parcels.front();
+    Parcel& parcel = neighbour.parcels[0];
     Payload& rest = parcel.payload;
     if (const size_t bytes = std::min(rest.bytes, kMaxWriteBytes)) {
       link.write(neighbour.region, rest.source, neighbour.address.region, rest.target, bytes);
@@ -203,8 +206,8 @@ void Channel::send_parcels(Neighbour& neighbour) {
       sent += bytes;
     }
     if (rest.bytes == 0) {
-      link.notify(parcel.notice, parcel.urgent);
-      neighbour.parcels.pop_front();
+      link.notify({parcel.notice, parcel.notice_bytes}, parcel.urgent);
+      neighbour.parcels.pop();
       --parcels_;
     }
   }

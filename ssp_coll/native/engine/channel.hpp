@@ -2,9 +2,9 @@
 // Subclasses say what moves. Every method runs under the engine's lock.
 #pragma once
 
-#include <deque>
 #include <memory>
 
+#include "rdma/native/fifo.hpp"
 #include "ssp_coll/native/engine/roster.hpp"
 #include "ssp_coll/native/engine/stats.hpp"
 
@@ -131,7 +131,8 @@ class Channel {
  private:
   struct Parcel {
     Payload payload;
-    std::string notice;
+    char notice[rdma::kMaxNoticeBytes];
+    size_t notice_bytes;
     bool urgent;
   };
   struct Neighbour {
@@ -141,7 +142,7 @@ class Channel {
     size_t inbox;
     Address address;
     std::shared_ptr<const std::byte> view;
-    std::deque<Parcel> parcels;  // held back so that a huge array cannot clog the link
+    rdma::Fifo<Parcel> parcels;  // held back so that a huge array cannot clog the link
   };
 
   void send_bytes(int peer, std::string_view notice, bool urgent, const Payload&);

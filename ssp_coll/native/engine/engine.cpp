@@ -1,5 +1,7 @@
 #include "ssp_coll/native/engine/engine.hpp"
 
+#include <algorithm>
+
 #include "ssp_coll/native/cuda/api.hpp"
 
 namespace ssp {
@@ -79,7 +81,8 @@ void Engine::discard(std::shared_ptr<void> garbage) {
 
 void Engine::retire(Channel& channel) {
   const std::string key = channel.identity().key;
-  backlogged_.erase(&channel);
+  backlogged_.erase(std::remove(backlogged_.begin(), backlogged_.end(), &channel),
+                    backlogged_.end());
   by_id_.erase(channel.id());
   roster_.forget(key);
   by_key_.erase(key);
@@ -93,7 +96,10 @@ void Engine::give_turns() {
     const bool more = channel->take_turn();
     channel->scheduled = false;
     if (more) schedule(*channel);
-    if (channel->has_parcels()) backlogged_.insert(channel);
+    if (channel->has_parcels() &&
+        std::find(backlogged_.begin(), backlogged_.end(), channel) == backlogged_.end()) {
+      backlogged_.push_back(channel);
+    }
     if (channel->state() == Channel::State::closed) retire(*channel);
   }
 }

@@ -88,7 +88,7 @@ class Engine final : rdma::Receiver, public Roster::Listener {
   std::unordered_map<uint32_t, Channel*> by_id_;
   std::vector<Channel*> ready_;
   std::vector<Channel*> turn_order_;
-  std::set<Channel*> backlogged_;
+  std::vector<Channel*> backlogged_;
   std::deque<Delayed> delayed_;
   std::future<void> discarding_;
   uint64_t empty_polls_ = 0;

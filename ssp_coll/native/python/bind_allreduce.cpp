@@ -198,14 +198,16 @@ class AllreduceHandle : public ChannelHandle {
   nb::object result_for_array(nb::handle x, nb::handle out) const {
     if (!is_plain(x, NPY_ARRAY_CARRAY_RO)) return {};
     if (out.is_none()) return new_array(fast_dtype, shape_, nullptr);
-    return is_plain(out, NPY_ARRAY_CARRAY) && !overlap_in_part(x, out) ? nb::borrow(out) : nb::object();
+    return is_plain(out, NPY_ARRAY_CARRAY) && !overlap_in_part(x, out) ? nb::borrow(out)
+                                                                       : nb::object();
   }
 
   // The result starts as the number, and is reduced in place.
   nb::object result_for_number(nb::handle x, nb::handle out) const {
     if (!out.is_none() || !shape_.empty() || fast_dtype.is_none()) return {};
     nb::object result = new_array(fast_dtype, shape_, nullptr);
-    if (PyArray_SETITEM(as_array(result), PyArray_BYTES(as_array(result)), x.ptr()) == 0) return result;
+    if (PyArray_SETITEM(as_array(result), PyArray_BYTES(as_array(result)), x.ptr()) == 0)
+      return result;
     PyErr_Clear();
     return {};
   }
@@ -289,7 +291,8 @@ PyObject* call_allreduce(PyObject* self, PyObject* args, PyObject* keywords) noe
     return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
   }
   if (outcome == Outcome::declined) return PyObject_CallMethod(self, "_call_slowly", "OO", x, out);
-  if (outcome == Outcome::finished || nb::steal(PyObject_CallMethod(self, "_await_result", nullptr))) {
+  if (outcome == Outcome::finished ||
+      nb::steal(PyObject_CallMethod(self, "_await_result", nullptr))) {
     return handle->collect_like(x);
   }
   // Here and not in that method, since an interrupt can strike before it has begun.
