@@ -34,12 +34,22 @@ def weak_allreduce(
     rank, or "once" for increments, where the results add up to every contribution exactly once.
     It is required when `staleness` is above 0. The result is of the same kind as `x`.
     """
+    caller: Any
     try:
-        matched, caller = (comm or _communicator.default)._session.callers[name]  # type: ignore[union-attr]
-        known = matched == (staleness, op, delivery, algorithm)
+        last_staleness, last_op, last_delivery, last_algorithm, caller = (
+            comm or _communicator.default
+        )._session.callers[name]  # type: ignore[union-attr]
+        # One by one, since comparing tuples would add a tenth to a small call.
+        if not (
+            staleness == last_staleness
+            and op == last_op
+            and algorithm == last_algorithm
+            and (delivery is last_delivery or delivery == last_delivery)
+        ):
+            caller = None
     except (AttributeError, KeyError, TypeError, ValueError):
-        known = False
-    if not known:
+        caller = None
+    if caller is None:
         caller = _caller_for(session_of(comm), x, out, name, staleness, op, delivery, algorithm)
     return caller(x, out)
 
@@ -169,7 +179,7 @@ def _caller_for(
         if out is not None:  # Checked now, so that a refused first call leaves the name unused.
             view_argument(out, "out", signature, repr(name))
         caller = Caller(_open(session, name, signature, kind))
-        session.callers[name] = (staleness, op, delivery, algorithm), caller
+        session.callers[name] = staleness, op, delivery, algorithm, caller
     return caller
 
 

@@ -1,6 +1,7 @@
 """Arrays of any shape and layout go in, and results come out where they were asked for."""
 
 import gc
+import time
 
 import numpy as np
 import pytest
@@ -106,10 +107,31 @@ def test_out_may_overlap_the_input(comm, name, length, staleness):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("kind", [int, float, complex, np.float32, np.int32])
+@pytest.mark.parametrize("kind", [int, float, complex, np.float64, np.float32, np.int32])
 def test_number_in_number_out(comm, name, kind):
-    for result in (weak_allreduce(kind(comm.rank + 1), name), ssp_coll.flush(name)):
+    results = []
+    # A first call, a prompt one and a long one each take a path of their own.
+    for pause in (0, 0, 0.08):
+        time.sleep(pause * (comm.rank == 0))
+        results.append(weak_allreduce(kind(comm.rank + 1), name))
+    for result in (*results, ssp_coll.flush(name)):
         assert type(result) is kind and result == 6, repr(result)
+
+
+@on_ranks(3)
+def test_a_number_too_large_is_refused_and_the_name_stays_usable(comm, name):
+    assert weak_allreduce(1, name) == 3
+    with pytest.raises(UsageError, match="does not fit"):
+        weak_allreduce(2**63, name)
+    assert weak_allreduce(2, name) == 6
+
+
+@on_ranks(3)
+def test_a_flush_gives_the_kind_of_the_last_contribution(comm, name):
+    for kinds in ((float, np.array), (np.array, np.float64), (np.float64, float)):
+        for kind in kinds * 2:
+            assert type(weak_allreduce(kind(1.0), name)) is type(kind(1.0))
+        assert type(ssp_coll.flush(name)) is type(kind(1.0))
 
 
 @on_ranks(3)

@@ -24,7 +24,9 @@ def search(folder, model, *macros):
     return done.stdout
 
 
-@pytest.mark.parametrize("model", [["mailbox.pml"], ["mailbox.pml", "ONCE"], ["lockstep.pml"]])
+@pytest.mark.parametrize(
+    "model", [["mailbox.pml"], ["mailbox.pml", "ONCE"], ["lockstep.pml"], ["relay.pml"]]
+)
 def test_no_interleaving_breaks_the_protocol(tmp_path, model):
     report = search(tmp_path, *model)
     assert "errors: 0" in report, report
@@ -39,6 +41,7 @@ def test_no_interleaving_breaks_the_protocol(tmp_path, model):
         (["mailbox.pml", "ONCE", "NO_CREDITS"], "assertion violated"),
         (["mailbox.pml", "ONCE", "NO_WAKING"], "assertion violated 0"),
         (["lockstep.pml", "SLOTS=1"], "assertion violated"),
+        (["relay.pml", "NO_CREDITS"], "assertion violated"),
     ],
 )
 def test_a_protocol_with_a_part_taken_out_fails(tmp_path, model, violation):

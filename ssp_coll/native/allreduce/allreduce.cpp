@@ -36,7 +36,7 @@ std::unique_ptr<Arithmetic> make_arithmetic(rdma::Fabric& fabric, const Blueprin
       layout.neighbours.begin(), layout.neighbours.end(),
       [&](int peer) { return fabric.link(peer).transport() == std::string_view("tcp"); });
   // Above staleness 0 a value leaves whole, long after its first piece was written.
-  return std::make_unique<HostArithmetic>(blueprint.spec, layout.count,
+  return std::make_unique<HostArithmetic>(blueprint.spec, layout,
                                           uses_socket && blueprint.spec.staleness == 0);
 }
 
@@ -92,8 +92,9 @@ void Allreduce::close() {
   if (gpu_) engine_.discard(std::move(gpu_));
 }
 
-void Allreduce::begin_call(const void* x, void* out) {
+void Allreduce::begin_call(const void* x, void* out, bool patient) {
   Call call;
+  call.patient = patient;
   call.doing = kCalling;
   call.x = static_cast<const std::byte*>(x);
   call.out = static_cast<std::byte*>(out);
@@ -102,12 +103,15 @@ void Allreduce::begin_call(const void* x, void* out) {
     if (gpu_) gpu_->forget_staged();
   } else if (x) {
     ++stats_.copies;
-    arithmetic_->begin_call();
   }
   ++clock_;
-  ++stats_.calls;
+  arithmetic_->begin_call(stats_.calls++);
   segments_to_take_ = layout_.parts.size();
   begin(call);
+}
+
+void Allreduce::hurry() {
+  if (std::exchange(call_.patient, false) && !taken()) wake_all_segments();
 }
 
 void Allreduce::begin_flush(void* out, bool one_name) {
@@ -129,6 +133,10 @@ void Allreduce::restart_segments() {
   call_.doings = 0;
   segments_to_finish_ = layout_.parts.size();
   start_segments();
+  wake_all_segments();
+}
+
+void Allreduce::wake_all_segments() {
   for (size_t segment = 0; segment < layout_.parts.size(); ++segment) wake_segment(segment);
   engine_.schedule(*this);
 }
@@ -214,29 +222,30 @@ std::optional<Position> Allreduce::need() const {
   return Position{round_, needed_clock()};
 }
 
-void Allreduce::send_value(int reader, ValueNotice notice, size_t source, size_t begin,
+void Allreduce::send_value(int reader, ValueNotice& notice, size_t source, size_t begin,
                            uint64_t turn, bool urgent) {
   const Layout::Part& part = layout_.parts[notice.segment];
-  if (spec_.staleness == 0 && part.bytes <= sizeof notice.inline_payload &&
-      notice.contributors > 0 && !gpu_ && !address(reader).on_gpu) {
-    notice.is_inline = true;
+  notice.is_inline = spec_.staleness == 0 && part.bytes <= sizeof notice.inline_payload &&
+                     notice.contributors > 0 && !gpu_ && !address(reader).on_gpu;
+  if (notice.is_inline) {
     std::memcpy(notice.inline_payload, at(source), part.bytes);
     stats_.bytes_sent += part.bytes;
     return send(reader, notice, urgent);
   }
-  notice.at.mailbox = address(reader).inbox + part.mailboxes.at(reader) +
-                      (turn & (layout_.window - 1)) * part.stride;
-  notice.at.offset = arrival_offset(reader, {source, notice.at.mailbox, 0});
+  const size_t mailbox = address(reader).inbox + part.mailboxes.at(reader) +
+                         (turn & (layout_.window - 1)) * part.stride;
+  if (!notice.is_relayed) notice.at.mailbox = mailbox;
+  notice.at.offset = arrival_offset(reader, {source, mailbox, 0});
   const size_t skipped = begin * wire_size_;
   const size_t bytes = notice.contributors > 0 ? notice.extent * wire_size_ - skipped : 0;
   if (gpu_) gpu_->publish(reader, source + skipped, bytes);
-  send(reader, notice, urgent, {source + skipped, notice.at.mailbox + skipped, bytes});
+  send(reader, notice, urgent, {source + skipped, mailbox + skipped, bytes});
 }
 
 void Allreduce::send_credit(int sender, uint32_t segment, uint64_t released) {
   // The kernels that read the released values may not have run yet.
   if (gpu_) gpu_->gpu()->finish();
-  send(sender, ValueNotice{{0, NoticeKind::credit}, segment, 0, 0, released, -1, 0, {}}, false);
+  send(sender, ValueNotice{{0, NoticeKind::credit}, segment, 0, 0, released, -1, 0, 0, {}}, false);
 }
 
 size_t Allreduce::admit_value(int sender, const ValueNotice& notice, size_t begin) {
@@ -265,7 +274,7 @@ void Allreduce::on_running() {
     stats_.memory_bytes = gpu_->bytes();
     for (const auto& [peer, notice] : std::exchange(early_notices_, {})) on_value(peer, notice);
   }
-  for (size_t segment = 0; segment < layout_.parts.size(); ++segment) wake_segment(segment);
+  wake_all_segments();
 }
 
 void Allreduce::wake_segment(size_t segment) {

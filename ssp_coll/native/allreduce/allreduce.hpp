@@ -21,10 +21,14 @@ struct ValueNotice {
   uint64_t clock = 0;
   uint64_t extent = 0;  // elements that can be read; in a credit, values released so far
   int32_t cause = -1;   // the rank that this value had to wait for
-  uint32_t is_inline = 0;
+  uint16_t is_inline = 0;
+  uint16_t is_relayed = 0;  // the elements that this notice adds are also in a relay's cell
   struct Whereabouts {
-    uint64_t offset;   // of the payload, for Channel::payload
-    uint64_t mailbox;  // where a reader that must copy the payload to its GPU puts it
+    uint64_t offset;  // of the payload, for Channel::payload
+    union {
+      uint64_t mailbox;  // where a reader that must copy the payload to its GPU puts it
+      uint64_t cell;
+    };
   };
   union {
     Whereabouts at = {};
@@ -45,7 +49,9 @@ class Allreduce : public Channel {
 
   // `x` must stay valid until `taken`, and from then on until `finished` or `let_go_of_input`.
   // At staleness 0 it may be null, to take part without contributing.
-  void begin_call(const void* x, void* out);
+  // If `patient`, taking x may wait for its readers until `hurry`.
+  void begin_call(const void* x, void* out, bool patient);
+  void hurry();
   void begin_flush(void* out, bool one_name);
   bool taken() const { return segments_to_take_ == 0; }
   bool finished() const override { return !call_.active || (ended() && !call_.out); }
@@ -73,6 +79,7 @@ class Allreduce : public Channel {
   struct Call {
     bool active = false;
     bool flush = false;
+    bool patient = false;
     uint8_t doing = 0;  // this rank's
     const std::byte* x = nullptr;
     std::byte* out = nullptr;
@@ -98,13 +105,16 @@ class Allreduce : public Channel {
   virtual void on_segments_finished() { finish_call(); }
 
   void restart_segments();
+  void wake_all_segments();
   void finish_call();
   void wake_segment(size_t segment);
   void note_result(uint8_t doings, uint64_t clock, int cause);
   void segment_taken() { --segments_to_take_; }
   void segment_finished();
   // Sends elements [begin, notice.extent) of the value at `source`, the `turn`-th on its edge.
-  void send_value(int reader, ValueNotice, size_t source, size_t begin, uint64_t turn, bool urgent);
+  // It fills in the notice's `is_inline` and whereabouts.
+  void send_value(int reader, ValueNotice&, size_t source, size_t begin, uint64_t turn,
+                  bool urgent);
   void send_credit(int sender, uint32_t segment, uint64_t released);
   // Takes in elements [begin, notice.extent) of a value, and returns its offset for `value_from`.
   size_t admit_value(int sender, const ValueNotice&, size_t begin);

@@ -5,39 +5,68 @@
 namespace ssp {
 namespace {
 
-// From here on, a call's arrays and slots together outgrow the last-level cache.
-constexpr size_t kBypassCacheBytes = 8 << 20;
 // Below this, the ways to copy cost the same.
 constexpr size_t kTimedStoreBytes = 2 << 10;
-// A piece and its operands stay in the second-level cache.
-constexpr size_t kPieceBytes = 128 << 10;
-// Each piece costs a system call and an acknowledgement, which outweighs that.
+// Nothing of an array that outgrows the cache lasts to the next call, so a stretch makes a trial.
+constexpr size_t kPeriodBytes = 1 << 20;
+// Stretches vary more than calls, with what the peers happen to be doing.
+constexpr size_t kCallSamples = 3, kStretchSamples = 9;
+// On a socket each piece costs a system call and an acknowledgement.
 constexpr size_t kSocketPieceBytes = 512 << 10;
 
-std::vector<Store> stores_worth_trying(size_t bytes, bool streams_to_socket) {
-  if (bytes < kTimedStoreBytes) return {Store::vector};
-  if (streams_to_socket) return {Store::vector, Store::string};
-  if (bytes >= kBypassCacheBytes) return {Store::past_cache};
-  return {Store::vector, Store::string, Store::past_cache};
+std::vector<StorePolicy::Way> ways_to_try(const Spec& spec, const Layout& layout,
+                                          bool streams_to_socket) {
+  if (layout.whole_stride < kTimedStoreBytes || spec.wire_dtype() != spec.dtype)
+    return {{Store::vector}};
+  if (streams_to_socket) return {{Store::vector}, {Store::string}};
+  if (!layout.outgrows_cache) return {{Store::vector}, {Store::string}, {Store::past_cache}};
+  const bool has_relay = std::any_of(layout.parts.begin(), layout.parts.end(),
+                                     [](const Layout::Part& part) { return part.relay; });
+  if (has_relay) return {{Store::past_cache}, {Store::past_cache, true}};
+  return {{Store::past_cache}};
 }
 
 }  // namespace
 
-HostArithmetic::HostArithmetic(const Spec& spec, size_t count, bool streams_to_socket)
+HostArithmetic::HostArithmetic(const Spec& spec, const Layout& layout, bool streams_to_socket)
     : user_(spec.dtype),
       wire_(spec.wire_dtype()),
       op_(spec.op),
       piece_bytes_(streams_to_socket ? kSocketPieceBytes : kPieceBytes),
-      bypass_cache_(count * size_of(wire_) >= kBypassCacheBytes),
-      store_policy_(stores_worth_trying(count * size_of(wire_), streams_to_socket)) {}
+      bypass_cache_(layout.outgrows_cache),
+      periods_per_call_(bypass_cache_ ? layout.whole_stride / kPeriodBytes : 1),
+      store_policy_(ways_to_try(spec, layout, streams_to_socket),
+                    bypass_cache_ ? kStretchSamples : kCallSamples) {}
+
+void HostArithmetic::begin_call(uint64_t number) {
+  first_period_ = number * periods_per_call_;
+  taken_bytes_ = 0;
+  store_policy_.enter(first_period_);
+}
+
+void HostArithmetic::count_taken(size_t count) {
+  taken_bytes_ += count * size_of(wire_);
+  store_policy_.enter(first_period_ +
+                      std::min<uint64_t>(taken_bytes_ / kPeriodBytes, periods_per_call_ - 1));
+}
 
 void HostArithmetic::take(void* slot, const void* x, size_t count) {
   if (wire_ != user_) return convert(wire_, slot, user_, x, count);
-  store_policy_.measure([&] { copy(store_policy_.store(), wire_, slot, x, count); });
+  store_policy_.time_writing(count,
+                             [&] { copy(store_policy_.way().store, wire_, slot, x, count); });
+  count_taken(count);
+}
+
+void HostArithmetic::take_and_relay(void* slot, void* cell, const void* x, size_t count) {
+  store_policy_.time_writing(count, [&] {
+    copy(Store::past_cache, wire_, slot, x, count);
+    copy(Store::string, wire_, cell, x, count);
+  });
+  count_taken(count);
 }
 
 void HostArithmetic::combine(void* slot, const Operands& operands, size_t count) {
-  store_policy_.measure([&] {
+  store_policy_.time_reading(count, [&] {
     reduce({wire_, op_}, slot, operands.data(), operands.size(), count);
   });
 }
@@ -45,7 +74,7 @@ void HostArithmetic::combine(void* slot, const Operands& operands, size_t count)
 void HostArithmetic::deliver(void* out, const Operands& operands, size_t count, uint32_t divisor) {
   if (operands.empty()) return fill_identity(user_, op_, out, count);
   if (wire_ != user_) return deliver_narrowed(out, operands, count, divisor);
-  store_policy_.measure([&] {
+  store_policy_.time_reading(count, [&] {
     reduce({wire_, op_, divisor, bypass_cache_}, out, operands.data(), operands.size(), count);
   });
 }

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "ssp_coll/native/allreduce/program.hpp"
+#include "ssp_coll/native/allreduce/layout.hpp"
 #include "ssp_coll/native/allreduce/store_policy.hpp"
 
 namespace ssp {
@@ -15,10 +15,16 @@ class Arithmetic {
   virtual ~Arithmetic() = default;
   // How much to work on at a time. It also bounds a collective's turn.
   virtual size_t piece_bytes() const = 0;
-  // Of a call that copies its contribution.
-  virtual void begin_call() {}
+  // Calls that ranks make together have the same number, counted from 0.
+  virtual void begin_call(uint64_t /*number*/) {}
   // A contribution, from the caller's type to the wire's.
   virtual void take(void* slot, const void* x, size_t count) = 0;
+  // Whether the next piece had better be taken with a second copy in a cell. See relay.hpp.
+  virtual bool wants_relay() const { return false; }
+  virtual void take_and_relay(void* slot, void* cell, const void* x, size_t count) {
+    take(slot, x, count);
+    take(cell, x, count);
+  }
   // One or more wire values into another.
   virtual void combine(void* slot, const Operands&, size_t count) = 0;
   // Any number of wire values into the caller's type.
@@ -27,17 +33,19 @@ class Arithmetic {
 
 class HostArithmetic final : public Arithmetic {
  public:
-  // `count` is the length of the whole array. With `streams_to_socket`, the kernel copies each
-  // piece of a slot as soon as it is written.
-  HostArithmetic(const Spec&, size_t count, bool streams_to_socket);
+  // With `streams_to_socket`, the kernel copies each piece of a slot as soon as it is written.
+  HostArithmetic(const Spec&, const Layout&, bool streams_to_socket);
 
   size_t piece_bytes() const override { return piece_bytes_; }
-  void begin_call() override { store_policy_.begin_call(); }
+  void begin_call(uint64_t number) override;
   void take(void* slot, const void* x, size_t count) override;
+  bool wants_relay() const override { return store_policy_.way().relayed; }
+  void take_and_relay(void* slot, void* cell, const void* x, size_t count) override;
   void combine(void* slot, const Operands&, size_t count) override;
   void deliver(void* out, const Operands&, size_t count, uint32_t divisor) override;
 
  private:
+  void count_taken(size_t count);
   void deliver_narrowed(void* out, const Operands&, size_t count, uint32_t divisor);
 
   const Dtype user_;
@@ -45,7 +53,10 @@ class HostArithmetic final : public Arithmetic {
   const Op op_;
   const size_t piece_bytes_;
   const bool bypass_cache_;
+  const uint64_t periods_per_call_;
   StorePolicy store_policy_;
+  uint64_t first_period_ = 0;  // of this call
+  size_t taken_bytes_ = 0;
   Operands tile_operands_;
 };
 

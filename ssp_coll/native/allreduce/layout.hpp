@@ -1,13 +1,17 @@
-// Where a collective's values lie in its region: mailboxes, then scratch slots, then whole slots.
+// Where a collective's values lie in its region: mailboxes, scratch slots and relays, whole slots.
 #pragma once
 
 #include <map>
+#include <optional>
 
 #include "ssp_coll/native/allreduce/program.hpp"
 
 namespace ssp {
 
 inline constexpr size_t kMaxWindow = 4;
+// What the host works on at a time. A piece and its operands stay in the second-level cache.
+inline constexpr size_t kPieceBytes = 128 << 10;
+inline constexpr size_t kRelayCells = 4;
 
 struct Layout {
   // `remote` are the peers that do not share memory with this rank.
@@ -18,6 +22,7 @@ struct Layout {
     size_t bytes;
     size_t stride;
     std::vector<size_t> scratch;  // slots that hold only this segment
+    std::optional<size_t> relay;  // see relay.hpp
     // For each reader, where this segment's mailbox starts within the inbox that it keeps for us.
     std::map<int, size_t> mailboxes;
   };
@@ -25,7 +30,8 @@ struct Layout {
   size_t whole_slot(size_t slot) const { return whole_start + slot * whole_stride; }
 
   size_t count = 0;
-  size_t window = 0;  // values that an edge can have in flight; a power of two
+  bool outgrows_cache = false;  // a call's arrays and slots together, the last-level one
+  size_t window = 0;            // values that an edge can have in flight; a power of two
   std::vector<Part> parts;
   std::set<int> neighbours;
   std::map<int, size_t> inboxes;

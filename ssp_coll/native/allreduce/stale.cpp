@@ -300,14 +300,15 @@ void StaleAllreduce::send_node(Lane& lane, Sink& sink, const Value& value, int s
   const uint64_t turn = sink.sent++;
   sink.in_flight[turn % kMaxWindow] = slot;
   sink.sent_clock = value.clock;
-  const ValueNotice notice{{0, NoticeKind::data, value.doings},
-                           lane.index,
-                           value.contributors,
-                           value.clock,
-                           lane.count,
-                           value.cause,
-                           0,
-                           {}};
+  ValueNotice notice{{0, NoticeKind::data, value.doings},
+                     lane.index,
+                     value.contributors,
+                     value.clock,
+                     lane.count,
+                     value.cause,
+                     0,
+                     0,
+                     {}};
   const size_t source = slot == kNoSlot ? 0 : lane.pool.offset(slot);
   for (const Reader& reader : sink.readers) {
     if (Inlet* inlet = find_inlet(lane, reader.peer)) return_credit(lane, *inlet);

@@ -2,11 +2,13 @@
 // the processor and on which caches the reader's core shares with this one, which the scheduler can
 // change at any time. The slowest can take three times as long.
 //
-// Much of a store's cost falls on its reader. So trials go by the count of calls, which has all
-// ranks try the same way together, and they time all of a call's work.
+// Much of a store's cost falls on its reader. So trials go by periods that all ranks number alike,
+// which has them try the same way together, and they time the reading as well as the writing.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <vector>
 
 #include "ssp_coll/native/engine/clock.hpp"
@@ -16,48 +18,84 @@ namespace ssp {
 
 class StorePolicy {
  public:
-  explicit StorePolicy(std::vector<Store> candidates) : candidates_(std::move(candidates)) {}
+  struct Way {
+    Store store;
+    bool relayed = false;  // see relay.hpp
+  };
 
-  Store store() const { return store_; }
+  // A trial times `samples` periods, and their median counts.
+  StorePolicy(std::vector<Way> ways, size_t samples)
+      : ways_(std::move(ways)), costs_(samples), medians_(ways_.size(), INFINITY) {}
 
-  void begin_call() {
-    if (candidates_.size() == 1) return;
-    // The quickest call counts, since one that was preempted says nothing.
-    if (timing_ && spent_ < best_time_) {
-      best_time_ = spent_;
-      best_ = store_;
-    }
-    const unsigned phase = calls_++ % kCallsPerRound;
-    if (phase == 0) best_time_ = Nanos::max();
-    const bool on_trial = phase < candidates_.size() * kCallsPerTrial;
-    store_ = on_trial ? candidates_[phase / kCallsPerTrial] : best_;
-    timing_ = on_trial && phase % kCallsPerTrial >= kSettlingCalls;
-    spent_ = {};
+  const Way& way() const { return ways_[way_]; }
+
+  // A period is a call, or a stretch of a large one.
+  void enter(uint64_t period) {
+    if (ways_.size() == 1 || period == period_) return;
+    if (timing_) judge();
+    period_ = period;
+    const uint64_t phase = period % kPeriodsPerRound, per_trial = kSettlingPeriods + costs_.size();
+    const bool on_trial = phase < ways_.size() * per_trial;
+    way_ = on_trial ? phase / per_trial : best_;
+    timing_ = on_trial && phase % per_trial >= kSettlingPeriods;
+    if (!timing_) sampled_ = 0;
   }
 
   template <class Work>
-  void measure(const Work& work) {
-    if (!timing_) return work();
-    const Instant began = now();
-    work();
-    // Stores that still wait for their cache lines are part of the cost.
-    std::atomic_thread_fence(std::memory_order_seq_cst);
-    spent_ += now() - began;
+  void time_writing(size_t count, const Work& work) {
+    timing_ ? writing_.add(count, work) : work();
+  }
+  template <class Work>
+  void time_reading(size_t count, const Work& work) {
+    timing_ ? reading_.add(count, work) : work();
   }
 
  private:
   // One for each of the slots that are used in turn: they are still as the last way left them.
-  static constexpr unsigned kSettlingCalls = 2;
-  static constexpr unsigned kCallsPerTrial = kSettlingCalls + 2;
-  static constexpr unsigned kCallsPerRound = 512;
+  static constexpr uint64_t kSettlingPeriods = 2;
+  static constexpr uint64_t kPeriodsPerRound = 512;
 
-  const std::vector<Store> candidates_;
-  Store store_ = candidates_.front();
-  Store best_ = store_;
-  Nanos best_time_{0};
-  Nanos spent_{0};
-  unsigned calls_ = 0;
+  struct Tally {
+    Nanos time{0};
+    size_t elements = 0;
+
+    template <class Work>
+    void add(size_t count, const Work& work) {
+      const Instant began = now();
+      work();
+      // Stores that still wait for their cache lines are part of the cost.
+      std::atomic_thread_fence(std::memory_order_seq_cst);
+      time += now() - began;
+      elements += count;
+    }
+    double cost() const { return elements ? to_seconds(time) / elements : INFINITY; }
+  };
+
+  void judge() {
+    costs_[sampled_++] = writing_.cost() + reading_.cost();
+    writing_ = reading_ = {};
+    if (sampled_ < costs_.size()) return;
+    sampled_ = 0;
+    const auto median = costs_.begin() + costs_.size() / 2;
+    std::nth_element(costs_.begin(), median, costs_.end());
+    medians_[way_] = *median;
+    if (way_ + 1 < ways_.size()) return;
+    // A way during which the peers were late has not been judged, so the choice stands.
+    if (std::all_of(medians_.begin(), medians_.end(),
+                    [](double cost) { return cost < INFINITY; })) {
+      best_ = std::min_element(medians_.begin(), medians_.end()) - medians_.begin();
+    }
+  }
+
+  const std::vector<Way> ways_;
+  std::vector<double> costs_;
+  std::vector<double> medians_;  // by way
+  size_t sampled_ = 0;
+  size_t way_ = 0;
+  size_t best_ = 0;
+  uint64_t period_ = 0;
   bool timing_ = false;
+  Tally writing_, reading_;
 };
 
 }  // namespace ssp

@@ -116,8 +116,9 @@ class Channel {
   // The neighbour sees `notice`, which starts with a NoticeHeader, once it can read the payload.
   // Sends to one neighbour keep their order.
   template <class Notice>
-  void send(int peer, Notice notice, bool urgent, const Payload& payload = {}) {
-    static_assert(sizeof notice <= rdma::kMaxNoticeBytes && offsetof(Notice, header) == 0);
+  void send(int peer, Notice&& notice, bool urgent, const Payload& payload = {}) {
+    static_assert(sizeof notice <= rdma::kMaxNoticeBytes &&
+                  offsetof(std::decay_t<Notice>, header) == 0);
     notice.header.channel = address(peer).channel;
     send_bytes(peer, bytes_of(notice), urgent, payload);
   }

@@ -39,7 +39,8 @@ class Engine final : rdma::Receiver, public Roster::Listener {
   void flush();
   bool has_ready_work() const { return !ready_.empty() && !halted(); }
   // Whether notices that are not urgent must wake this rank.
-  bool attentive() const { return attentive_ > 0 || latency_.count() > 0; }
+  bool attentive() const { return attentive_ > 0 || injects_latency(); }
+  bool injects_latency() const { return latency_.count() > 0; }
   // When injected latency lets the next notice through.
   Instant next_due() const { return delayed_.empty() ? Instant::max() : delayed_.front().due; }
   // Notices that see the same value here were waiting together.

@@ -74,6 +74,9 @@ class Gil {
   std::optional<nb::gil_scoped_release> released_;
 };
 
+// Whether the caller stays for the result.
+enum class Stay { no, with_gil, without_gil };
+
 // Why `begin` did not begin a call.
 enum Refusal { kNone, kBusy, kHalted, kSpentBuffer, kBufferAsOut };
 
@@ -118,8 +121,8 @@ class AllreduceHandle : public ChannelHandle {
       finished = wait_briefly(visit, *channel);
     };
     const bool quick = PyArray_NBYTES(as_array(x)) <= kQuickBytes && !driver->crowded();
-    if (run(PyArray_DATA(as_array(x)), PyArray_DATA(as_array(result)), result, quick, wait) !=
-        kNone) {
+    if (run(PyArray_DATA(as_array(x)), PyArray_DATA(as_array(result)), result,
+            quick ? Stay::with_gil : Stay::without_gil, wait) != kNone) {
       return Outcome::declined;
     }
     return finished ? Outcome::finished : Outcome::under_way;
@@ -137,7 +140,7 @@ class AllreduceHandle : public ChannelHandle {
   // `held` keeps `out` alive, and is what `collect` returns.
   int begin(uintptr_t x, uintptr_t out, nb::object held) {
     if (held_) return kBusy;
-    return run(reinterpret_cast<void*>(x), reinterpret_cast<void*>(out), held, false,
+    return run(reinterpret_cast<void*>(x), reinterpret_cast<void*>(out), held, Stay::no,
                [](Visit&, Gil&) {});
   }
 
@@ -229,20 +232,23 @@ class AllreduceHandle : public ChannelHandle {
 
   // Begins a call and runs `then`. On return the engine has its own copy of x.
   template <class Then>
-  Refusal run(const void* x, void* out, nb::handle held, bool keep_gil, const Then& then) {
+  Refusal run(const void* x, void* out, nb::handle held, Stay stay, const Then& then) {
     note_this_thread();
     held_ = nb::borrow(held);
     const Refusal refusal = [&] {
       Gil gil;
-      if (!keep_gil) gil.release();
+      if (stay != Stay::with_gil) gil.release();
       Visit visit(*driver);
       Allreduce& collective = allreduce();
       Engine& engine = visit.engine();
       if (engine.halted() || collective.ended()) return kHalted;
       if (collective.owns(out)) return kBufferAsOut;
       if (collective.owns(x) && !collective.is_lent(x)) return kSpentBuffer;
-      collective.begin_call(x, out);
+      // Keeping pace with a reader pays only if it has a core, and answers at once.
+      const bool patient = stay != Stay::no && !driver->crowded() && !engine.injects_latency();
+      collective.begin_call(x, out, patient);
       then(visit, gil);
+      collective.hurry();
       while (!visit.wait([&] { return collective.taken() || engine.halted(); }, 1s)) continue;
       collective.let_go_of_input();
       return kNone;
