@@ -1,13 +1,15 @@
 """Ctrl-C ends any wait, and a killed launcher leaves nothing behind."""
 
+import functools
 import re
 import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from ssp_coll import SspError, UsageError
+from ssp_coll import SspError, UsageError, WeakAllreduce, weak_allreduce
 from support.faults import assert_raised, block_in, shm_and_tcp, steps, wait_until
 from support.ranks import Job
 from support.usage import is_running
@@ -72,3 +74,26 @@ def test_killed_launcher_leaves_nothing(transport, number, tmp_path):
         job.statuses()
     assert not [path for path in mapped if path.exists()]
     assert not list(tmp_path.iterdir())
+
+
+def interrupt_a_call_that_finishes(comm, by_name):
+    x = np.zeros(2**22)
+    options = {"staleness": 2, "delivery": "once"}
+    if by_name:
+        call = functools.partial(weak_allreduce, name="x", **options)
+    else:
+        call = WeakAllreduce("x", x.shape, x.dtype, **options)
+    call(x)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        while True:  # Nearly all of the time goes to the engine.
+            call(x, out=x)
+    call(x)
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_an_interrupt_spoils_the_name_even_if_nothing_was_waited_for(by_name):
+    with Job(1) as job:
+        [retry] = job.attempt(interrupt_a_call_that_finishes, by_name)
+        assert_raised(retry, SspError, "E109")

@@ -3,14 +3,18 @@
 import gc
 import os
 import sys
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import ssp_coll
 from ssp_coll import UnwaitedRequestWarning, UsageError, WeakAllreduce, weak_allreduce
-from support.faults import shm_and_tcp, steps
+from support.faults import assert_raised, shm_and_tcp, steps
 from support.ranks import Job, on_ranks
+from support.streams import hold_gil
 
 X = np.ones(3)
 on_two_ranks = on_ranks(2, transports=("shm", "tcp"))
@@ -105,3 +109,26 @@ def test_use_in_a_forked_child(transport):
     with Job(2, transport=transport) as job:
         job.run(use_in_a_child)
         assert job.run(steps, 5) == [10, 10]
+
+
+def release_as_a_call_finishes(comm):
+    """Rank 0's call ends in the engine while its other thread holds the GIL and then releases."""
+    for _ in range(2):
+        weak_allreduce(X, "x")
+    comm.barrier()
+    if comm.rank == 1:
+        time.sleep(0.02)
+        return weak_allreduce(X, "x")
+    sys.setswitchinterval(1)
+    with ThreadPoolExecutor() as pool, warnings.catch_warnings():
+        warnings.simplefilter("ignore", UnwaitedRequestWarning)
+        call = pool.submit(weak_allreduce, X, "x")
+        time.sleep(0.005)
+        hold_gil(0.05)
+        ssp_coll.release("x")
+        return call.result()
+
+
+def test_a_call_whose_name_another_thread_releases_is_refused():
+    with Job(2) as job:
+        assert_raised(job.attempt(release_as_a_call_finishes)[0], UsageError, "E104")

@@ -110,7 +110,8 @@ class AllreduceHandle : public ChannelHandle {
     if (held_ || driver->forked() || !x.type().is(fast_type)) return Outcome::declined;
     const bool is_array = PyArray_CheckExact(x.ptr());
     nb::object result = is_array ? result_for_array(x, out) : result_for_number(x, out);
-    if (!result) return Outcome::declined;
+    // Converting a number can warn, and so let another thread in.
+    if (!result || held_) return Outcome::declined;
     if (!is_array) x = result;
     bool finished = false;
     auto wait = [&](Visit& visit, Gil& gil) {
@@ -297,11 +298,15 @@ PyObject* call_allreduce(PyObject* self, PyObject* args, PyObject* keywords) noe
     return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
   }
   if (outcome == Outcome::declined) return PyObject_CallMethod(self, "_call_slowly", "OO", x, out);
-  if (outcome == Outcome::finished ||
-      nb::steal(PyObject_CallMethod(self, "_await_result", nullptr))) {
-    return handle->collect_like(x);
-  }
-  // Here and not in that method, since an interrupt can strike before it has begun.
+  auto await_result = [&] {
+    return nb::steal(PyObject_CallMethod(self, "_await_result", nullptr)).is_valid();
+  };
+  // An interrupt is taken here, where it can still spoil the name.
+  bool succeeded = outcome == Outcome::finished ? PyErr_CheckSignals() == 0 : await_result();
+  // Another thread has released the name, which waiting reports.
+  if (succeeded && !handle->busy()) succeeded = await_result();
+  if (succeeded) return handle->collect_like(x);
+
   nb::python_error error;
   Py_XDECREF(PyObject_CallMethod(self, "_spoil", "O", error.value().ptr()));
   PyErr_Clear();
@@ -352,6 +357,8 @@ void bind_allreduce(nb::module_& module) {
     return reinterpret_cast<uintptr_t>(PyArray_DATA(as_array(array)));
   });
   module.def("array_at", &array_at);
+  module.def("wire_dtype",
+             [](const SpecTuple& spec) { return static_cast<int>(to_spec(spec).wire_dtype()); });
   module.def("allreduce_bytes",
              [](const ProgramTuples& program, const SpecTuple& spec, const std::set<int>& remote) {
                return Layout(to_program(program), to_spec(spec), remote).committed;
