@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ssp_coll import _engine
 from ssp_coll._errors import UsageError
 
 # In the order of the native core's enums.
@@ -72,6 +73,11 @@ def native_spec(
     dtype: str, op: str, staleness: int, delivery: str
 ) -> tuple[int, int, bool, bool, int]:
     return DTYPES.index(dtype), _NATIVE_OPS[op], op == "mean", delivery == "once", staleness
+
+
+def wire_dtype(dtype: str, op: str, delivery: str) -> str:
+    """The type in which values travel."""
+    return DTYPES[_engine.wire_dtype(native_spec(dtype, op, 0, delivery))]
 
 
 def check_name(name: Any) -> str:

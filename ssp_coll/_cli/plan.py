@@ -8,14 +8,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 import click
-import numpy as np
 
 from ssp_coll import _topology
+from ssp_coll._arrays import storage_dtype
 from ssp_coll._bench.config import parse_size
 from ssp_coll._cli._lists import comma_list
 from ssp_coll._errors import UsageError
 from ssp_coll._plans import ALGORITHMS, Layout, choose_algorithm
-from ssp_coll._signature import DTYPES
+from ssp_coll._signature import DTYPES, wire_dtype
 from ssp_coll._simulator import report
 from ssp_coll._simulator.drawing import draw
 from ssp_coll._simulator.summary import summarize
@@ -93,8 +93,8 @@ def plan(
     slow = Straggler.parse("rotate:0" if straggler is None else straggler)
     slow.check(ranks)
     staleness = sorted({0, *staleness})
-    itemsize = 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
-    wire_size = max(4, itemsize) if delivery == "once" else itemsize  # 16-bit sums travel widened
+    itemsize = storage_dtype(dtype).itemsize
+    wire_size = storage_dtype(wire_dtype(dtype, "sum", delivery)).itemsize
     if size % itemsize:
         fix = f"Give a multiple of {itemsize}, or another --dtype."
         raise UsageError(f"--size {size} is not a whole number of {dtype} values", fix=fix)

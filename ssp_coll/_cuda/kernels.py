@@ -6,15 +6,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ssp_coll._signature import wire_dtype
+
 NAMES = ("take", "combine", "deliver")
 
 
 def source(dtype: str, op: str, delivery: str) -> str:
-    # The rule of the engine's Spec::wire_dtype.
-    widens = dtype in ("float16", "bfloat16") and (op == "mean" or delivery == "once")
     macros = {
         "USER": dtype,
-        "WIRE": "float32" if widens else dtype,
+        "WIRE": wire_dtype(dtype, op, delivery),
         "OP": "Op::sum" if op == "mean" else f"Op::{op}",
     }
     definitions = "".join(f"#define {name} {value}\n" for name, value in macros.items())
