@@ -12,7 +12,8 @@ find_package(Threads REQUIRED)
 
 set(SSP_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined or thread")
 if(SSP_SANITIZE)
-  add_compile_options(-fsanitize=${SSP_SANITIZE} -fno-omit-frame-pointer -g)
+  # Instrumented code takes many times as long to compile at -O3 or with full debug information.
+  add_compile_options(-fsanitize=${SSP_SANITIZE} -fno-omit-frame-pointer -O1 -g1)
   add_link_options(-fsanitize=${SSP_SANITIZE})
 endif()
 
