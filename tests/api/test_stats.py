@@ -1,5 +1,6 @@
 """stats() reports what really happened."""
 
+import signal
 import time
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import ssp_coll
 from ssp_coll import WeakAllreduce, weak_allreduce
 from support.clocks import Case
-from support.ranks import on_ranks
+from support.ranks import Job, on_ranks
 from support.streams import Stream, Trial
 
 
@@ -83,3 +84,30 @@ def test_bytes_of_whole_array_algorithms(comm, name, algorithm, arrays):
 def test_auto_keeps_one_clock_up_to_64_kib(comm, name):
     weak_allreduce(np.ones(1 << 13), name, staleness=1, delivery="latest")
     assert ssp_coll.stats(name).algorithm in ("direct", "hypercube")
+
+
+def wait_and_miss_the_end(comm, kind):
+    """Rank 0 is in a signal's handler when the rank that it waits for arrives."""
+    table = ssp_coll.Table("table", 4, 1)
+
+    def step():
+        if kind == "allreduce":
+            return ssp_coll.weak_allreduce(1, kind)
+        table.clock()
+        return table.get([0])
+
+    step()
+    comm.barrier()
+    if comm.rank == 0:
+        signal.signal(signal.SIGALRM, lambda *_: time.sleep(0.6))
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+    else:
+        time.sleep(0.5)
+    step()
+    return ssp_coll.stats(kind).blocked_on
+
+
+@pytest.mark.parametrize("kind", ["allreduce", "table"])
+def test_a_wait_is_blamed_even_if_it_ends_while_python_runs(kind):
+    with Job(2) as job:
+        assert job.run(wait_and_miss_the_end, kind)[0].get(1, 0) > 0.1

@@ -156,6 +156,7 @@ void Allreduce::finish_call() {
   call_.active = false;
   // No data moves before the handshake, so whoever came last to that held up the first call.
   if (stats_.calls == 1 && round_ == 0 && last_to_open_ >= 0) call_.cause = last_to_open_;
+  count_blocked({});  // The caller may be between two waits, and count no more.
   if (!call_.flush) {
     stats_.last_staleness = clock_ - std::min(call_.least_clock, clock_);
     ++stats_.staleness_histogram[stats_.last_staleness];

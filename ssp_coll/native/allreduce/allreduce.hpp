@@ -65,7 +65,7 @@ class Allreduce : public Channel {
   // Whether this is memory from `lend`. Needs no lock.
   bool owns(const void* address) const;
 
-  void count_blocked(Nanos) override;
+  void count_blocked(Nanos) final;
   // The Doing of all ranks in the last finished call or flush.
   uint8_t doings() const { return call_.doings; }
   uint64_t clock() const { return clock_; }

@@ -187,6 +187,7 @@ void Table::finish() {
     ++stats_.staleness_histogram[work_.staleness];
   }
   if (work_.cause == rank_) work_.cause = -1;
+  count_blocked({});  // The caller may be between two waits, and count no more.
   if (Trace* trace = engine_.trace()) {
     constexpr const char* kNames[] = {"", "get", "inc", "clock", "flush"};
     trace->add({kNames[static_cast<int>(call.kind)], id(), work_.cause, work_.began, now(),
