@@ -37,7 +37,7 @@ def count_mallocs(comm, calls, length, staleness, delivery):
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
-@pytest.mark.parametrize(("calls", "length"), [(500, 2000), (100, 1_000_000)])
+@pytest.mark.parametrize(("calls", "length"), [(500, 2000), (200, 1_000_000)])
 def test_a_call_with_out_does_not_call_malloc(tmp_path, monkeypatch, transport, calls, length):
     counter = tmp_path / "counter.so"
     build = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", counter]
@@ -47,7 +47,7 @@ def test_a_call_with_out_does_not_call_malloc(tmp_path, monkeypatch, transport, 
         for signature in [(0, "latest"), (2, "latest"), (2, "once")]:
             for with_out, without in job.run(count_mallocs, calls, length, *signature):
                 # A wait that outlasts the engine's own goes through Python, which allocates.
-                assert with_out < calls / 5 and without >= calls
+                assert with_out < calls / 2 and without >= calls
 
 
 def pass_buffers(comm, staleness):

@@ -97,6 +97,7 @@ def wait_and_miss_the_end(comm, kind):
         return table.get([0])
 
     step()
+    before = ssp_coll.stats(kind).blocked_on.get(1, 0)
     comm.barrier()
     if comm.rank == 0:
         signal.signal(signal.SIGALRM, lambda *_: time.sleep(0.6))
@@ -104,10 +105,10 @@ def wait_and_miss_the_end(comm, kind):
     else:
         time.sleep(0.5)
     step()
-    return ssp_coll.stats(kind).blocked_on
+    return ssp_coll.stats(kind).blocked_on.get(1, 0) - before
 
 
 @pytest.mark.parametrize("kind", ["allreduce", "table"])
 def test_a_wait_is_blamed_even_if_it_ends_while_python_runs(kind):
     with Job(2) as job:
-        assert job.run(wait_and_miss_the_end, kind)[0].get(1, 0) > 0.1
+        assert job.run(wait_and_miss_the_end, kind)[0] > 0

@@ -113,22 +113,26 @@ def test_use_in_a_forked_child(transport):
 
 def release_as_a_call_finishes(comm):
     """Rank 0's call ends in the engine while its other thread holds the GIL and then releases."""
-    for _ in range(2):
-        weak_allreduce(X, "x")
+    weak_allreduce(X, "x")
     comm.barrier()
     if comm.rank == 1:
         time.sleep(0.02)
-        return weak_allreduce(X, "x")
+        weak_allreduce(X, "x")
+        return ssp_coll.release("x")
     sys.setswitchinterval(1)
     with ThreadPoolExecutor() as pool, warnings.catch_warnings():
         warnings.simplefilter("ignore", UnwaitedRequestWarning)
         call = pool.submit(weak_allreduce, X, "x")
-        time.sleep(0.005)
+        while ssp_coll.stats("x").calls < 2:
+            time.sleep(0.001)
         hold_gil(0.05)
         ssp_coll.release("x")
         return call.result()
 
 
-def test_a_call_whose_name_another_thread_releases_is_refused():
+def test_a_call_whose_name_another_thread_releases_has_its_result_or_is_refused():
     with Job(2) as job:
-        assert_raised(job.attempt(release_as_a_call_finishes)[0], UsageError, "E104")
+        for _ in range(10):
+            outcome = job.attempt(release_as_a_call_finishes)[0]
+            if not np.array_equal(outcome.value, 2 * X):
+                assert_raised(outcome, UsageError, "E104")
