@@ -47,7 +47,7 @@ def test_a_call_with_out_does_not_call_malloc(tmp_path, monkeypatch, transport, 
         for signature in [(0, "latest"), (2, "latest"), (2, "once")]:
             for with_out, without in job.run(count_mallocs, calls, length, *signature):
                 # A wait that outlasts the engine's own goes through Python, which allocates.
-                assert with_out < calls / 2 and without >= calls
+                assert with_out < calls / 5 and without >= calls
 
 
 def pass_buffers(comm, staleness):
