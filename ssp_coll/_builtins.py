@@ -93,6 +93,7 @@ def _write_header(header: _arrays.Array, given: _arrays.View, data: _arrays.Arra
 
 def _pass_on(session: Session, data: _arrays.Array, is_root: bool) -> None:
     stream = _stream(session, "broadcast data", _PIECE_WORDS)
+    call = Caller(stream)
     last = np.zeros(_PIECE_WORDS, np.int64)
     for start in range(0, len(data), last.nbytes):
         piece = data[start : start + last.nbytes]
@@ -100,7 +101,7 @@ def _pass_on(session: Session, data: _arrays.Array, is_root: bool) -> None:
         if is_root and words is last:
             _bytes(last)[: len(piece)] = piece
         if is_root:
-            Caller(stream)(words, words)
+            call(words, words)
         else:
             stream.abstain(words)
         if words is last:
