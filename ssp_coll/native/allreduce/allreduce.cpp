@@ -89,7 +89,9 @@ void Allreduce::let_go_of_peers() {
 
 void Allreduce::close() {
   Channel::close();
-  if (gpu_) engine_.discard(std::move(gpu_));
+  if (!gpu_) return;
+  if (engine_.closed()) gpu_->keep_slots_if_mapped(engine_.roster());
+  engine_.discard(std::move(gpu_));
 }
 
 void Allreduce::begin_call(const void* x, void* out, bool patient) {

@@ -1,5 +1,7 @@
 #include "ssp_coll/native/cuda/gpu_memory.hpp"
 
+#include <algorithm>
+
 namespace ssp::cuda {
 namespace {
 
@@ -126,6 +128,16 @@ void GpuMemory::let_go_of_peers() {
     route.arrivals.reset();
     route.arrival_bytes = 0;
   }
+}
+
+void GpuMemory::keep_slots_if_mapped(const Roster& roster) const {
+  const bool mapped = std::any_of(routes_.begin(), routes_.end(), [&](const auto& entry) {
+    const auto& [peer, route] = entry;
+    // A peer may have connected before this rank has.
+    const bool in_place = route.path == Path::ipc || route.description.empty();
+    return handle_ && in_place && !roster.said_goodbye(peer);
+  });
+  if (mapped) new std::shared_ptr<std::byte>(slots_);
 }
 
 void GpuMemory::publish(int reader, size_t offset, size_t bytes) {

@@ -39,6 +39,9 @@ class GpuMemory {
   std::string terms() const;
   void connect(const Handshake&, const std::shared_ptr<rdma::Region>& host);
   void let_go_of_peers();
+  // For a job that closes: CUDA leaves it undefined to free memory that another process maps, so
+  // the slots stay until this one exits unless each peer that could map them has said goodbye.
+  void keep_slots_if_mapped(const Roster&) const;
 
   // The caller may have written to a slot from buffer().
   void forget_staged() { last_staged_ = {}; }

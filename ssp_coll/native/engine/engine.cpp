@@ -159,7 +159,7 @@ void Engine::dispatch(int peer, std::string_view notice) {
 }
 
 void Engine::on_notice(int peer, std::string_view notice) {
-  if (latency_.count() > 0 && notice.size() >= sizeof(NoticeHeader) &&
+  if (injects_latency() && notice.size() >= sizeof(NoticeHeader) &&
       Decoder(notice).get<NoticeHeader>().kind == NoticeKind::data) {
     delayed_.push_back({now() + latency_, peer, std::string(notice)});
   } else {

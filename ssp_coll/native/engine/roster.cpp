@@ -103,6 +103,7 @@ void Roster::on_message(int peer, std::string_view bytes) {
       break;
     case Kind::goodbye:
       left_.insert(peer);
+      goodbyes_.insert(peer);
       // A rank leaves only after a failure, which it reports first, or once all have ended.
       for (int rank = 0; rank < fabric_.size() && !failure_; ++rank) ended_.insert(rank);
       break;

@@ -97,6 +97,8 @@ class Roster {
   const std::set<int>& ended() const { return ended_; }
   bool all_ended() const { return ended_.size() == static_cast<size_t>(fabric_.size()); }
   bool all_peers_left() const { return left_.size() + 1 == static_cast<size_t>(fabric_.size()); }
+  // A peer that has only been disconnected may still hold this rank's memory.
+  bool said_goodbye(int peer) const { return goodbyes_.count(peer); }
   // Rises with everything that a waiting Python thread may have to act on.
   uint64_t news() const { return news_; }
 
@@ -116,6 +118,7 @@ class Roster {
   std::optional<Failure> failure_;
   std::set<int> ended_;
   std::set<int> left_;
+  std::set<int> goodbyes_;
   std::string note_;
   uint64_t queries_ = 0;
   uint64_t news_ = 0;
