@@ -136,7 +136,7 @@ class WeakAllreduce(Caller):
 
     def flush(self) -> Any:
         """See `ssp_coll.flush`."""
-        return self._stream.start_flush(one_name=True).wait()
+        return self._stream.flush()
 
     def stats(self) -> Stats:
         return self._stream.stats()

@@ -20,8 +20,12 @@ class Caller(_engine.Callable):
     def _call_slowly(self, x: Any, out: Any) -> Any:
         """The engine declined the arguments, and has sent nothing."""
         request = self._stream.start(x, out)
-        self._attach(self._stream.channel)
-        return request.wait()
+        try:
+            self._attach(self._stream.channel)
+            return request.wait()
+        except BaseException as error:  # Also an interrupt before the wait has begun.
+            self._stream.spoil(error)
+            raise
 
     def _await_result(self) -> None:
         self._stream.await_result()

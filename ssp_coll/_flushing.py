@@ -20,7 +20,7 @@ def flush(session: Session, name: str) -> Any:
     stream = session.members[name]
     if not isinstance(stream, Stream):
         raise UsageError(f"{name!r} is a table", fix="Call its own flush().")
-    return stream.start_flush(one_name=True).wait()
+    return stream.flush()
 
 
 def flush_all(session: Session) -> dict[str, Any]:

@@ -13,10 +13,11 @@ class Request:
     """A call that `WeakAllreduce.start` began. It goes on in the background."""
 
     __module__ = "ssp_coll"
+    _finish: Callable[[], Any] | None = None  # for __del__, if an interrupt cuts __init__ short
 
     def __init__(self, stream: Stream, finish: Callable[[], Any]) -> None:
         self._stream = stream
-        self._finish: Callable[[], Any] | None = finish
+        self._finish = finish
         self._result: Any = None
 
     def test(self) -> bool:

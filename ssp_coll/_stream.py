@@ -170,25 +170,34 @@ class Stream(Member):
         place.finish()
         if self.session.probe and not self.builtin:
             self.session.probe.before_call(self.name)
-        self._begin(channel.begin, place.address(source), place.address(target), target)
-        self.kind = given.kind
         # The engine takes over calls like this one, which leave `kind` as it is.
         is_simple = type(x) is np.ndarray or given.kind.form in ("number", "scalar")
-        channel.fast_type = type(x) if is_simple else None
-        return Request(self, finish)
+        fast_type = type(x) if is_simple else None
+        request = self._begin(
+            finish, channel.begin, place.address(source), place.address(target), target
+        )
+        # No call may follow, since Python could raise an interrupt there and leave the name usable.
+        self.kind, channel.fast_type = given.kind, fast_type
+        return request
 
     def abstain(self, out: Array) -> None:
         """A blocking call, at staleness 0, to which this rank contributes nothing."""
         self.check_usable()
-        self._begin(self.channel.begin, 0, HOST.address(out), out)
-        Request(self, lambda: None).wait()
+        self._begin(lambda: None, self.channel.begin, 0, HOST.address(out), out).wait()
+
+    def flush(self) -> Any:
+        request = self.start_flush(one_name=True)
+        try:
+            return request.wait()
+        except BaseException as error:  # Also an interrupt as the wait begins.
+            self.spoil(error)
+            raise
 
     def start_flush(self, *, one_name: bool) -> Request:
         self.check_usable()
         begin = self.channel.begin_flush
         target, finish = self._prepare_result(self.kind, None)
         self._place.finish()
-        self._begin(begin, self._place.address(target), target, one_name)
 
         def finish_flush() -> Any:
             with self.session.lock:
@@ -197,7 +206,7 @@ class Stream(Member):
                 self._rounds += 1
             return finish()
 
-        return Request(self, finish_flush)
+        return self._begin(finish_flush, begin, self._place.address(target), target, one_name)
 
     def buffer(self) -> Any:
         self.check_usable()
@@ -255,10 +264,14 @@ class Stream(Member):
             stacklevel=4,
         )
 
-    def _begin(self, begin: Callable[..., int], *arguments: Any) -> None:
+    def _begin(
+        self, finish: Callable[[], Any], begin: Callable[..., int], *arguments: Any
+    ) -> Request:
         self.check_idle()
         try:
             refusal = begin(*arguments)
+            if not refusal:
+                return Request(self, finish)
             if refusal == _HALTED:
                 self.check_usable()
                 self.check_handshake()
@@ -271,8 +284,7 @@ class Stream(Member):
                 "x is from buffer(), and was given up when it was passed before",
                 fix="Call buffer() again for each contribution.",
             )
-        if refusal:
-            raise UsageError(f"{self.label} still has an unfinished call", code="E103")
+        raise UsageError(f"{self.label} still has an unfinished call", code="E103")
 
     def _prepare_result(self, kind: Kind, out: Any) -> tuple[Any, Callable[[], Any]]:
         """Where the engine writes, and what turns that into the caller's result."""

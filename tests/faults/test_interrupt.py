@@ -1,17 +1,21 @@
 """Ctrl-C ends any wait, and a killed launcher leaves nothing behind."""
 
+import _thread
 import functools
+import itertools
 import re
 import signal
+import sys
+import threading
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from ssp_coll import SspError, UsageError, WeakAllreduce, weak_allreduce
+from ssp_coll import SspError, UsageError, WeakAllreduce, release, stats, weak_allreduce
 from support.faults import assert_raised, block_in, shm_and_tcp, steps, wait_until
-from support.ranks import Job
+from support.ranks import Job, on_ranks
 from support.usage import is_running
 
 
@@ -76,18 +80,27 @@ def test_killed_launcher_leaves_nothing(transport, number, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def interrupt_a_call_that_finishes(comm, by_name):
-    x = np.zeros(2**22)
+def open_call(x, by_name):
+    """A call on the name "x", which has been made once."""
     options = {"staleness": 2, "delivery": "once"}
     if by_name:
         call = functools.partial(weak_allreduce, name="x", **options)
     else:
         call = WeakAllreduce("x", x.shape, x.dtype, **options)
     call(x)
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    return call
+
+
+def interrupt_a_call_that_finishes(comm, by_name):
+    x = np.zeros(2**18)
+    call = open_call(x, by_name)
+    # The other thread can then run only while the engine has let go of the GIL, inside a call.
+    sys.setswitchinterval(1000)
+    calling = threading.Event()
+    threading.Thread(target=lambda: calling.wait() and _thread.interrupt_main()).start()
+    calling.set()
     with pytest.raises(KeyboardInterrupt):
-        signal.setitimer(signal.ITIMER_REAL, 0.1)
-        while True:  # Nearly all of the time goes to the engine.
+        while True:
             call(x, out=x)
     call(x)
 
@@ -97,3 +110,48 @@ def test_an_interrupt_spoils_the_name_even_if_nothing_was_waited_for(by_name):
     with Job(1) as job:
         [retry] = job.attempt(interrupt_a_call_that_finishes, by_name)
         assert_raised(retry, SspError, "E109")
+
+
+def interrupted_at(point, call, x):
+    """Python takes a signal as a function begins, or as a native one returns. This raises at one
+    of those points, and says whether the call had that many."""
+    points = itertools.count()
+
+    def profile(frame, event, _):
+        inside = frame.f_globals["__name__"].startswith("ssp_coll")
+        in_finalizer = frame.f_code.co_name == "__del__"
+        if event in ("call", "c_return") and inside and not in_finalizer and next(points) == point:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(profile)
+        call(x)
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+@pytest.mark.parametrize("form", ["by name", "persistent", "start"])
+@on_ranks(1)
+def test_no_interrupt_lets_a_retry_count_twice(comm, form):
+    x = np.ones(8)[::2]  # Strided, so that the call goes through Python.
+    spoiled = []
+    for point in itertools.count():
+        call = open_call(x, by_name=form == "by name")
+        requests = []
+        begin = (lambda x: requests.append(call.start(x))) if form == "start" else call  # noqa: B023
+        if not interrupted_at(point, begin, x):
+            break
+        try:
+            call(x)
+        except SspError as error:
+            spoiled.append(error.code)
+        else:
+            assert stats("x").calls == 2, f"counted twice after an interrupt at point {point}"
+        release("x")
+    for request in requests:
+        request.wait()
+    release("x")
+    assert set(spoiled) == {"E109"}
