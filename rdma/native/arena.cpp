@@ -66,6 +66,8 @@ class Arena::Block final : public Region {
     committed_ += more;
   }
 
+  int file() const override { return arena_->fd(); }
+
   void enroll(Transport& registrar) { enrolment_ = registrar.enroll(data_, key_); }
 
  private:

@@ -47,6 +47,8 @@ class Region {
   virtual void commit(size_t bytes) = 0;
   // True for GPU memory (see Fabric::enroll_device), which host code must never dereference.
   virtual bool on_device() const { return false; }
+  // The file that has this memory at the key's arena_offset, or -1.
+  virtual int file() const { return -1; }
   std::byte* data() const { return data_; }
   size_t size() const { return key_.size; }
   const RegionKey& key() const { return key_; }
@@ -70,8 +72,8 @@ class Link {
     throw TransportError("this link cannot map a peer's memory");
   }
 
-  // Copies into a peer's region, after checking both ranges. The source must stay unchanged
-  // until the peer has seen a later notice; the link keeps it alive for as long as it reads it.
+  // Copies into a peer's region, after checking both ranges. The source must stay unchanged,
+  // and the caller must keep it, until the peer has seen a later notice or will read no more.
   virtual void write(const std::shared_ptr<Region>& source, size_t source_offset,
                      const RegionKey& target, size_t target_offset, size_t bytes) = 0;
 

@@ -12,6 +12,7 @@ class Fifo {
   bool empty() const { return head_ == items_.size(); }
   size_t size() const { return items_.size() - head_; }
   T& operator[](size_t index) { return items_[head_ + index]; }
+  const T& operator[](size_t index) const { return items_[head_ + index]; }
   T& push() { return items_.emplace_back(); }
 
   void pop() {

@@ -3,6 +3,12 @@
 #include <algorithm>
 
 namespace rdma {
+namespace {
+
+// A shorter payload is copied sooner than its header and notice get system calls of their own.
+constexpr size_t kFileBytes = size_t{128} << 10;
+
+}  // namespace
 
 void Outbox::push_message(FrameKind kind, std::string_view message) {
   std::shared_ptr<std::string> copy;
@@ -25,31 +31,53 @@ void Outbox::push_write(const std::shared_ptr<Region>& source, size_t source_off
     frame.header = {FrameKind::write, length, region_id, target_offset + done};
     frame.payload = source->data() + source_offset + done;
     frame.keeper = source;
+    frame.source = source.get();
     write_bytes_ += length;
   }
 }
 
-size_t Outbox::gather(iovec* pieces, size_t capacity) {
+bool Outbox::goes_from_file(const Frame& frame) const {
+  return uses_files_ && frame.header.kind == FrameKind::write &&
+         frame.header.length >= kFileBytes && frame.source->file() >= 0;
+}
+
+std::optional<Outbox::FileRange> Outbox::next_in_file() const {
+  if (!is_mid_data_frame() || sent_ < sizeof(FrameHeader)) return std::nullopt;
+  const Frame& frame = data_[0];
+  if (!goes_from_file(frame)) return std::nullopt;
+  const size_t done = sent_ - sizeof frame.header;
+  const size_t start = static_cast<const std::byte*>(frame.payload) - frame.source->data();
+  return FileRange{frame.source->file(), frame.source->key().arena_offset + start + done,
+                   frame.header.length - done};
+}
+
+Outbox::Gathered Outbox::gather(iovec* pieces, size_t capacity, size_t enough) {
   static_assert(offsetof(Frame, short_payload) == sizeof(FrameHeader));
-  size_t count = 0, skip = sent_;
+  Gathered gathered;
+  size_t skip = sent_;
   const auto add = [&](const void* data, size_t bytes) {
     const size_t skipped = std::min(skip, bytes);
     skip -= skipped;
     if (skipped == bytes) return;
-    pieces[count++] = {static_cast<char*>(const_cast<void*>(data)) + skipped, bytes - skipped};
+    pieces[gathered.pieces++] = {static_cast<char*>(const_cast<void*>(data)) + skipped,
+                                 bytes - skipped};
+    gathered.bytes += bytes - skipped;
   };
   const auto add_frames = [&](Fifo<Frame>& queue, size_t first, size_t end) {
-    for (size_t index = first; index < end && count + 2 <= capacity; ++index) {
+    for (size_t index = first; index < end; ++index) {
+      if (gathered.file_follows || gathered.pieces + 2 > capacity || gathered.bytes >= enough)
+        return;
       const Frame& frame = queue[index];
       add(&frame, frame.payload ? sizeof frame.header : frame.size());
-      if (frame.payload) add(frame.payload, frame.header.length);
+      gathered.file_follows = goes_from_file(frame);
+      if (frame.payload && !gathered.file_follows) add(frame.payload, frame.header.length);
     }
   };
   const size_t begun = is_mid_data_frame() ? 1 : 0;
   add_frames(data_, 0, begun);
   add_frames(control_, 0, control_.size());
   add_frames(data_, begun, data_.size());
-  return count;
+  return gathered;
 }
 
 void Outbox::consume(size_t bytes) {

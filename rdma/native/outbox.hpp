@@ -3,6 +3,8 @@
 
 #include <sys/uio.h>
 
+#include <optional>
+
 #include "rdma/native/fifo.hpp"
 #include "rdma/native/frames.hpp"
 
@@ -15,9 +17,23 @@ class Outbox {
   void push_write(const std::shared_ptr<Region>& source, size_t source_offset, uint64_t region_id,
                   size_t target_offset, size_t bytes);
 
-  // Lists the next bytes of the stream in at most `capacity` pieces, and returns their number.
-  size_t gather(iovec* pieces, size_t capacity);
-  // Drops the first `bytes` of what was last gathered.
+  struct Gathered {
+    size_t pieces = 0;
+    size_t bytes = 0;
+    bool file_follows = false;
+  };
+  struct FileRange {
+    int file;
+    uint64_t offset;
+    size_t bytes;
+  };
+
+  // The next bytes of the stream, if they are a long payload's, and so best sent from its file.
+  std::optional<FileRange> next_in_file() const;
+  void stop_using_files() { uses_files_ = false; }
+  // Otherwise, lists them in at most `capacity` pieces, and stops once there are `enough` bytes.
+  Gathered gather(iovec* pieces, size_t capacity, size_t enough);
+  // Drops the first `bytes` of what either of those gave.
   void consume(size_t bytes);
   void clear();
 
@@ -31,15 +47,18 @@ class Outbox {
     char short_payload[kMaxNoticeBytes];  // follows the header, so that the two are one piece
     const void* payload;                  // null if it is short
     std::shared_ptr<const void> keeper;
+    const Region* source;  // of a write
 
     size_t size() const { return sizeof header + header.length; }
   };
 
+  bool goes_from_file(const Frame&) const;
   bool is_mid_data_frame() const { return sent_ > 0 && sending_data_; }
 
   Fifo<Frame> control_, data_;
   size_t sent_ = 0;  // of the frame that is on its way
   bool sending_data_ = false;
+  bool uses_files_ = true;
   size_t write_bytes_ = 0;
 };
 

@@ -243,6 +243,7 @@ Counters Router::counters() const {
   Counters counters{{"tcp.sends", streams_.sends},
                     {"tcp.receives", streams_.receives},
                     {"tcp.bytes_sent", streams_.bytes_sent},
+                    {"tcp.bytes_sent_uncopied", streams_.bytes_sent_uncopied},
                     {"tcp.bytes_received", streams_.bytes_received},
                     {"tcp.discarded_writes", discarded_writes_}};
   arena_->add_counters(counters);

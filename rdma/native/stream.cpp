@@ -1,5 +1,6 @@
 #include "rdma/native/stream.hpp"
 
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
@@ -8,6 +9,7 @@
 
 #include "rdma/native/mapping.hpp"
 #include "rdma/native/notice.hpp"
+#include "rdma/native/send_file.hpp"
 
 namespace rdma {
 namespace {
@@ -20,6 +22,11 @@ constexpr size_t kStagingBytes = size_t{16} << 10;
 constexpr size_t kMaxUnreadBytes = size_t{64} << 20;
 
 bool is_transient(int error) { return error == EAGAIN || error == EINTR || error == ENOBUFS; }
+// Of sendfile as such, as in a sandbox, and not of the connection.
+bool is_refusal(int error) {
+  return error == ENOSYS || error == EINVAL || error == EOPNOTSUPP || error == EPERM ||
+         error == EACCES || error == ENOMEM;
+}
 
 }  // namespace
 
@@ -27,6 +34,7 @@ Stream::Stream(StreamGroup& group, int peer, Descriptor socket)
     : group_(group), peer_(peer), socket_(std::move(socket)) {
   const int on = 1;
   setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  fcntl(socket_.get(), F_SETFL, O_NONBLOCK);  // sendfile has no flag for it
   group_.poller.add(socket_.get(), peer_);
 }
 
@@ -62,18 +70,29 @@ void Stream::flush() {
   if (!wants_room_ || has_control()) send();
 }
 
+ssize_t Stream::send_next(size_t& offered) {
+  if (const auto range = outbox_.next_in_file()) {
+    offered = range->bytes;
+    const ssize_t sent = send_file(socket(), range->file, range->offset, range->bytes);
+    if (sent > 0) group_.bytes_sent_uncopied += sent;
+    if (sent > 0 || (sent < 0 && !is_refusal(errno))) return sent;
+    outbox_.stop_using_files();
+  }
+  iovec pieces[kMaxPieces];
+  const Outbox::Gathered gathered = outbox_.gather(pieces, kMaxPieces, kTurnBytes);
+  offered = gathered.bytes;
+  msghdr message{};
+  message.msg_iov = pieces;
+  message.msg_iovlen = gathered.pieces;
+  return sendmsg(socket(), &message,
+                 MSG_DONTWAIT | MSG_NOSIGNAL | (gathered.file_follows ? MSG_MORE : 0));
+}
+
 void Stream::send() {
   if (!socket_) return;
-  iovec pieces[kMaxPieces];
   for (size_t moved = 0; !outbox_.empty() && moved < kTurnBytes;) {
-    msghdr message{};
-    message.msg_iov = pieces;
-    const size_t gathered = outbox_.gather(pieces, kMaxPieces);
     size_t offered = 0;
-    while (message.msg_iovlen < gathered && offered < kTurnBytes) {
-      offered += pieces[message.msg_iovlen++].iov_len;
-    }
-    const ssize_t sent = sendmsg(socket(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    const ssize_t sent = send_next(offered);
     ++group_.sends;
     if (sent < 0) {
       if (is_transient(errno)) break;

@@ -14,7 +14,7 @@ class Stream;
 struct StreamGroup {
   Poller poller;
   std::vector<Stream*> unflushed;
-  uint64_t sends = 0, receives = 0, bytes_sent = 0, bytes_received = 0;
+  uint64_t sends = 0, receives = 0, bytes_sent = 0, bytes_sent_uncopied = 0, bytes_received = 0;
 };
 
 class Stream final : public Link {
@@ -42,6 +42,8 @@ class Stream final : public Link {
  private:
   // False if nothing can be sent any more.
   bool prepare_to_queue();
+  // One system call for the outbox's next bytes, of which it is `offered` so many.
+  ssize_t send_next(size_t& offered);
 
   StreamGroup& group_;
   const int peer_;

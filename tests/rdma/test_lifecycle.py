@@ -35,7 +35,8 @@ def test_a_death_wakes_the_survivors_once_after_the_last_messages(transport):
     run_connected(transport, 3, body, killed=[0])
 
 
-def test_sending_to_the_dead_raises_no_signal_and_queues_nothing(transport):
+@pytest.mark.parametrize("size", [4096, 1 << 18])
+def test_sending_to_the_dead_raises_no_signal_and_queues_nothing(transport, size):
     def body(me):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         region, keys = me.shared_region(1 << 20)
@@ -49,7 +50,7 @@ def test_sending_to_the_dead_raises_no_signal_and_queues_nothing(transport):
 
         def send():
             for _ in range(200):
-                link.write(region, 0, keys[0], 0, 4096)
+                link.write(region, 0, keys[0], 0, size)
                 link.notify(b"anyone?")
                 me.fabric.send_control(0, b"anyone?")
                 me.fabric.flush()

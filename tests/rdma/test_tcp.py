@@ -1,6 +1,8 @@
 """The frames on a pair's socket, and what happens when the socket stalls."""
 
 import ctypes
+import errno
+import itertools
 import os
 import shutil
 import signal
@@ -17,6 +19,7 @@ from rdma._fabric import MAX_CONTROL_BYTES
 
 CONTROL, SETUP, NOTICE, WRITE = range(1, 5)
 CLONE_NEWNET = 0x40000000
+PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 22, 38, 2
 BULK = 48 << 20  # more than the kernel buffers
 
 
@@ -40,6 +43,50 @@ def test_a_small_write_and_its_notice_take_one_system_call_each_way():
         assert [after[name] - before[name] for name in ("tcp.sends", "tcp.receives")] == [1, 1]
 
     run_connected("tcp", 2, body)
+
+
+def forbid_sendfile():
+    """As a sandbox would, with a seccomp filter that answers ENOSYS."""
+    number = {"x86_64": 40, "aarch64": 71}[os.uname().machine]
+    load_number, jump_if_equal, give, allow, fail = 0x20, 0x15, 0x06, 0x7FFF0000, 0x50000
+    steps = [
+        (load_number, 0, 0, 0),
+        (jump_if_equal, 0, 1, number),
+        (give, 0, 0, fail | errno.ENOSYS),
+        (give, 0, 0, allow),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    prctl, zero = ctypes.CDLL(None).prctl, ctypes.c_long(0)
+    assert prctl(PR_SET_NO_NEW_PRIVS, ctypes.c_long(1), zero, zero, zero) == 0
+    assert prctl(PR_SET_SECCOMP, ctypes.c_long(SECCOMP_MODE_FILTER), program) == 0
+
+
+@pytest.mark.parametrize("has_sendfile", [True, False])
+def test_long_writes_leave_uncopied_where_they_can(has_sendfile):
+    lengths = [100, (1 << 17) - 1, 1 << 17, 5, (9 << 20) + 7, 1 << 19]
+    size = sum(lengths)
+
+    def body(me):
+        if not has_sendfile:
+            forbid_sendfile()
+        mailbox, keys = me.shared_region(size)
+        source = me.fabric.allocate(size + 3, size + 3, me.peers)
+        memoryview(source)[3:] = np.random.default_rng(me.rank).bytes(size)
+        link = me.fabric.link(me.peer)
+        for end, length in zip(itertools.accumulate(lengths), lengths, strict=True):
+            link.write(source, 3 + end - length, keys[me.peer], end - length, length)
+            link.notify(b"written")
+            me.fabric.flush()
+            me.fabric.send_control(me.peer, b"between")
+        for _ in lengths:
+            assert (me.receive("control"), me.receive("notice")) == (b"between", b"written")
+        me.swap()
+        assert bytes(mailbox) == np.random.default_rng(me.peer).bytes(size)
+        return me.fabric.counters()["tcp.bytes_sent_uncopied"]
+
+    uncopied = (1 << 17) + (9 << 20) + (1 << 19) if has_sendfile else 0
+    assert run_connected("tcp", 2, body) == [uncopied] * 2
 
 
 def test_a_control_message_overtakes_queued_bulk():
