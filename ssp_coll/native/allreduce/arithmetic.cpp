@@ -1,24 +1,33 @@
 #include "ssp_coll/native/allreduce/arithmetic.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 namespace ssp {
 namespace {
 
+// Below this, choosing a kernel costs more than the copy.
+constexpr size_t kTinyBytes = 1 << 10;
 // Below this, the ways to copy cost the same.
 constexpr size_t kTimedStoreBytes = 2 << 10;
 // Nothing of an array that outgrows the cache lasts to the next call, so a stretch makes a trial.
 constexpr size_t kPeriodBytes = 1 << 20;
 // Stretches vary more than calls, with what the peers happen to be doing.
 constexpr size_t kCallSamples = 3, kStretchSamples = 9;
-// On a socket each piece costs a system call and an acknowledgement.
-constexpr size_t kSocketPieceBytes = 512 << 10;
+constexpr size_t kLongPieceBytes = 512 << 10;
+
+// On a socket each piece costs a system call and an acknowledgement. On one host, a reader gets a
+// piece sooner from the cache that it shares with the writer than from the writer's own.
+size_t choose_piece_bytes(const Layout& layout, bool streams_to_socket) {
+  const bool stays_cached = layout.inboxes.empty() && !layout.outgrows_cache;
+  return streams_to_socket || stays_cached ? kLongPieceBytes : kPieceBytes;
+}
 
 std::vector<StorePolicy::Way> ways_to_try(const Spec& spec, const Layout& layout,
                                           bool streams_to_socket) {
   if (layout.whole_stride < kTimedStoreBytes || spec.wire_dtype() != spec.dtype)
     return {{Store::vector}};
-  if (streams_to_socket) return {{Store::vector}, {Store::string}};
+  if (streams_to_socket && !layout.outgrows_cache) return {{Store::vector}, {Store::string}};
   if (!layout.outgrows_cache) return {{Store::vector}, {Store::string}, {Store::past_cache}};
   const bool has_relay = std::any_of(layout.parts.begin(), layout.parts.end(),
                                      [](const Layout::Part& part) { return part.relay; });
@@ -32,7 +41,8 @@ HostArithmetic::HostArithmetic(const Spec& spec, const Layout& layout, bool stre
     : user_(spec.dtype),
       wire_(spec.wire_dtype()),
       op_(spec.op),
-      piece_bytes_(streams_to_socket ? kSocketPieceBytes : kPieceBytes),
+      piece_bytes_(choose_piece_bytes(layout, streams_to_socket)),
+      is_tiny_(layout.whole_stride < kTinyBytes),
       bypass_cache_(layout.outgrows_cache),
       periods_per_call_(bypass_cache_ ? layout.whole_stride / kPeriodBytes : 1),
       store_policy_(ways_to_try(spec, layout, streams_to_socket),
@@ -52,16 +62,14 @@ void HostArithmetic::count_taken(size_t count) {
 
 void HostArithmetic::take(void* slot, const void* x, size_t count) {
   if (wire_ != user_) return convert(wire_, slot, user_, x, count);
+  if (is_tiny_) return static_cast<void>(std::memcpy(slot, x, count * size_of(wire_)));
   store_policy_.time_writing(count,
                              [&] { copy(store_policy_.way().store, wire_, slot, x, count); });
   count_taken(count);
 }
 
 void HostArithmetic::take_and_relay(void* slot, void* cell, const void* x, size_t count) {
-  store_policy_.time_writing(count, [&] {
-    copy(Store::past_cache, wire_, slot, x, count);
-    copy(Store::string, wire_, cell, x, count);
-  });
+  store_policy_.time_writing(count, [&] { copy_twice(slot, cell, x, count * size_of(wire_)); });
   count_taken(count);
 }
 

@@ -52,6 +52,7 @@ class HostArithmetic final : public Arithmetic {
   const Dtype wire_;
   const Op op_;
   const size_t piece_bytes_;
+  const bool is_tiny_;
   const bool bypass_cache_;
   const uint64_t periods_per_call_;
   StorePolicy store_policy_;

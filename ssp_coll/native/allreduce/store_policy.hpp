@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <utility>
 #include <vector>
 
 #include "ssp_coll/native/engine/clock.hpp"
@@ -36,8 +37,9 @@ class StorePolicy {
     period_ = period;
     const uint64_t phase = period % kPeriodsPerRound, per_trial = kSettlingPeriods + costs_.size();
     const bool on_trial = phase < ways_.size() * per_trial;
+    if (on_trial != std::exchange(on_trial_, on_trial)) sampled_ = 0;
     way_ = on_trial ? phase / per_trial : best_;
-    timing_ = on_trial && phase % per_trial >= kSettlingPeriods;
+    timing_ = on_trial ? phase % per_trial >= kSettlingPeriods : way().relayed;
     if (!timing_) sampled_ = 0;
   }
 
@@ -54,6 +56,9 @@ class StorePolicy {
   // One for each of the slots that are used in turn: they are still as the last way left them.
   static constexpr uint64_t kSettlingPeriods = 2;
   static constexpr uint64_t kPeriodsPerRound = 512;
+  // A relay gains a tenth between cores that share a cache, and costs twice as much and more
+  // between others. So it stays timed, and gives way to the first way once it is this much dearer.
+  static constexpr double kRelayPatience = 1.25;
 
   struct Tally {
     Nanos time{0};
@@ -78,6 +83,10 @@ class StorePolicy {
     sampled_ = 0;
     const auto median = costs_.begin() + costs_.size() / 2;
     std::nth_element(costs_.begin(), median, costs_.end());
+    if (!on_trial_) {
+      if (*median > kRelayPatience * medians_[0] && *median < INFINITY) best_ = 0;
+      return;
+    }
     medians_[way_] = *median;
     if (way_ + 1 < ways_.size()) return;
     // A way during which the peers were late has not been judged, so the choice stands.
@@ -94,6 +103,7 @@ class StorePolicy {
   size_t way_ = 0;
   size_t best_ = 0;
   uint64_t period_ = 0;
+  bool on_trial_ = false;
   bool timing_ = false;
   Tally writing_, reading_;
 };

@@ -9,10 +9,11 @@
 
 #include "ssp_coll/native/kernels/passes.hpp"
 
+// Haswell, the one such processor without PREFETCHW, takes it as a no-op.
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx2,f16c"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx2,f16c,prfchw"))), apply_to = function)
 #else
-#pragma GCC target("avx2,f16c")
+#pragma GCC target("avx2,f16c,prfchw")
 #endif
 
 namespace ssp::kernels {

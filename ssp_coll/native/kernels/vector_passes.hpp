@@ -128,19 +128,29 @@ struct ComplexProd {
   }
 };
 
+// Lines in memory or in a peer's cache come a tenth faster if asked for this far ahead.
+constexpr size_t kLinesAhead = 24;
+
 template <class Out, class A, class B, class Operator>
 struct Loop {
   using Value = typename Out::Value;
   using Scalar = typename Out::Scalar;
   static constexpr size_t kLanes = sizeof(Value) / sizeof(Scalar);
   static constexpr size_t kPerLine = kLineBytes / sizeof(typename B::Stored);
-  // Operands in memory or in a peer's cache come a tenth faster if asked for this far ahead.
-  static constexpr size_t kAhead = 64 * kPerLine;
+  static constexpr size_t kAhead = kLinesAhead * kPerLine;
 
   // Never past an array's end: a peer may be writing there.
-  static void prefetch(const void* a, const void* b) {
-    __builtin_prefetch(a);
-    __builtin_prefetch(b);
+  template <bool kStream>
+  static void prefetch(void* out, const void* a, const void* b) {
+    if constexpr (!std::is_same_v<Operator, First>) {
+      __builtin_prefetch(a);
+      __builtin_prefetch(b);
+    } else if constexpr (kStream) {
+      __builtin_prefetch(a);
+    } else {
+      // A copy goes to a slot, whose lines must first be taken back from its last reader.
+      __builtin_prefetch(out, 1);
+    }
   }
 
   template <class Format>
@@ -163,31 +173,46 @@ struct Loop {
   static typename Out::Packed combine(Value a, Value b, uint32_t divisor) {
     Value result = Operator::apply(a, b);
     if constexpr (std::is_floating_point_v<Scalar>) {
-      if (divisor != 1) result /= static_cast<Scalar>(divisor);
+      if (__builtin_expect(divisor != 1, false)) result /= static_cast<Scalar>(divisor);
     }
     return Out::pack(with_one_nan(result));
   }
 
-  static void run(void* out_bytes, const void* a_bytes, const void* b_bytes, size_t scalars,
-                  uint32_t divisor, bool stream) {
+  // Compiled for each kind of store, since a taken branch in this loop costs as much as its work.
+  template <bool kStream>
+  static void run_lines(typename Out::Stored* out, const typename A::Stored* a,
+                        const typename B::Stored* b, size_t scalars, uint32_t divisor) {
     using Line = std::conditional_t<sizeof(typename Out::Packed) == sizeof(Words), Words, Halves>;
-    auto* out = static_cast<typename Out::Stored*>(out_bytes);
-    auto* a = static_cast<const typename A::Stored*>(a_bytes);
-    auto* b = static_cast<const typename B::Stored*>(b_bytes);
-    const size_t in_vectors = scalars - scalars % kLanes;
-    const size_t in_lines = scalars - scalars % kPerLine;
-    for (size_t i = 0; i < kAhead && i < in_lines; i += kPerLine) prefetch(a + i, b + i);
-    for (size_t line = 0; line < in_lines; line += kPerLine) {
-      if (line + kAhead < in_lines) prefetch(a + line + kAhead, b + line + kAhead);
+    for (size_t i = 0; i < kAhead && i < scalars; i += kPerLine) {
+      prefetch<kStream>(out + i, a + i, b + i);
+    }
+    for (size_t line = 0; line < scalars; line += kPerLine) {
+      if (const size_t i = line + kAhead; __builtin_expect(i < scalars, true)) {
+        prefetch<kStream>(out + i, a + i, b + i);
+      }
 #pragma GCC unroll 2
       for (size_t i = line; i < line + kPerLine; i += kLanes) {
         const auto packed = combine(load<A>(a + i), load<B>(b + i), divisor);
-        if (stream) {
+        if constexpr (kStream) {
           store_past_cache(out + i, (Line)packed);
         } else {
           std::memcpy(out + i, &packed, sizeof packed);
         }
       }
+    }
+  }
+
+  static void run(void* out_bytes, const void* a_bytes, const void* b_bytes, size_t scalars,
+                  uint32_t divisor, bool stream) {
+    auto* out = static_cast<typename Out::Stored*>(out_bytes);
+    auto* a = static_cast<const typename A::Stored*>(a_bytes);
+    auto* b = static_cast<const typename B::Stored*>(b_bytes);
+    const size_t in_vectors = scalars - scalars % kLanes;
+    const size_t in_lines = scalars - scalars % kPerLine;
+    if (stream) {
+      run_lines<true>(out, a, b, in_lines, divisor);
+    } else {
+      run_lines<false>(out, a, b, in_lines, divisor);
     }
 #pragma GCC unroll 1
     for (size_t i = in_lines; i < in_vectors; i += kLanes) {
@@ -201,6 +226,21 @@ struct Loop {
     }
   }
 };
+
+void copy_lines_twice(char* streamed, char* cached, const char* in, size_t bytes) {
+  for (size_t line = 0; line < bytes; line += kLineBytes) {
+    if (const size_t ahead = line + kLinesAhead * kLineBytes; ahead < bytes) {
+      __builtin_prefetch(in + ahead);
+      __builtin_prefetch(cached + ahead, 1);
+    }
+    for (size_t i = line; i < line + kLineBytes; i += sizeof(Words)) {
+      Words words;
+      std::memcpy(&words, in + i, sizeof words);
+      store_past_cache(streamed + i, words);
+      std::memcpy(cached + i, &words, sizeof words);
+    }
+  }
+}
 
 template <class Element, class Operator>
 constexpr Fold fold() {
@@ -246,5 +286,6 @@ constexpr Isa describe_isa(const char* name) {
           {real_passes<Float16>(), real_passes<Bfloat16>(), real_passes<Plain<float>>(),
            real_passes<Plain<double>>(), complex_passes<float>(), complex_passes<double>(),
            integer_passes<int32_t>(), integer_passes<int64_t>()},
-          Loop<Bytes, Bytes, Bytes, First>::run};
+          Loop<Bytes, Bytes, Bytes, First>::run,
+          copy_lines_twice};
 }
