@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from ssp_coll import _arrays, _communicator, _cuda, _flushing
+from ssp_coll import _arrays, _communicator, _cuda, _engine, _flushing
 from ssp_coll._caller import Caller
 from ssp_coll._communicator import Communicator, session_of
 from ssp_coll._errors import UsageError
@@ -16,7 +18,18 @@ from ssp_coll._signature import Signature, check_name, make_signature
 from ssp_coll._stats import Stats
 from ssp_coll._stream import Stream, view_argument
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
+
+def _with_native_front(function: _Function) -> _Function:
+    """The engine makes the calls that match an entry of `Session.callers`, and passes on others."""
+    parameters = inspect.signature(function).parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+    doc = f"{function.__name__}{bare}\n--\n\n{inspect.getdoc(function)}"
+    return _engine.by_name(function, doc, vars(_communicator))
+
+
+@_with_native_front
 def weak_allreduce(
     x: Any,
     name: str,
@@ -34,23 +47,7 @@ def weak_allreduce(
     rank, or "once" for increments, where the results add up to every contribution exactly once.
     It is required when `staleness` is above 0. The result is of the same kind as `x`.
     """
-    caller: Any
-    try:
-        last_staleness, last_op, last_delivery, last_algorithm, caller = (
-            comm or _communicator.default
-        )._session.callers[name]  # type: ignore[union-attr]
-        # One by one, since comparing tuples would add a tenth to a small call.
-        if not (
-            staleness == last_staleness
-            and op == last_op
-            and algorithm == last_algorithm
-            and (delivery is last_delivery or delivery == last_delivery)
-        ):
-            caller = None
-    except (AttributeError, KeyError, TypeError, ValueError):
-        caller = None
-    if caller is None:
-        caller = _caller_for(session_of(comm), x, out, name, staleness, op, delivery, algorithm)
+    caller = _caller_for(session_of(comm), x, out, name, staleness, op, delivery, algorithm)
     return caller(x, out)
 
 

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from ssp_coll._plans import Segment
 
 FOREVER: int
 
+_Function = TypeVar("_Function")
 _Position = tuple[int, int]
 _Spec = tuple[int, int, bool, bool, int]
 
@@ -79,6 +80,7 @@ def start(
     latency: float,
     traced: bool,
 ) -> Driver: ...
+def by_name(function: _Function, doc: str, communicators: dict[str, Any], /) -> _Function: ...
 def array_at(
     address: int, shape: Sequence[int], dtype: np.dtype[Any], keeper: object, /
 ) -> Any: ...

@@ -60,7 +60,7 @@ class Session:
         self.lock = threading.RLock()
         """Guards the tables below. Never held while waiting for a peer."""
         self.members: dict[str, Member] = {}
-        self.callers: dict[str, tuple[int, str, str | None, str, Callable[..., Any]]] = {}
+        self.callers: dict[str, tuple[int, str, str | None, str, _engine.Callable]] = {}
         """For `weak_allreduce`: the keywords that last matched a name, and how to call it."""
         self.builtins: dict[str, Member] = {}
         """The collectives behind barrier and broadcast."""

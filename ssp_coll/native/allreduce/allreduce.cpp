@@ -95,13 +95,13 @@ void Allreduce::close() {
 }
 
 void Allreduce::begin_call(const void* x, void* out, bool patient) {
-  Call call;
-  call.patient = patient;
-  call.doing = kCalling;
-  call.x = static_cast<const std::byte*>(x);
-  call.out = static_cast<std::byte*>(out);
+  call_ = {};
+  call_.patient = patient;
+  call_.doing = kCalling;
+  call_.x = static_cast<const std::byte*>(x);
+  call_.out = static_cast<std::byte*>(out);
   if (is_lent(x)) {
-    std::swap(call.passed_slot, lent_);
+    std::swap(call_.passed_slot, lent_);
     if (gpu_) gpu_->forget_staged();
   } else if (x) {
     ++stats_.copies;
@@ -109,7 +109,7 @@ void Allreduce::begin_call(const void* x, void* out, bool patient) {
   ++clock_;
   arithmetic_->begin_call(stats_.calls++);
   segments_to_take_ = layout_.parts.size();
-  begin(call);
+  begin();
 }
 
 void Allreduce::hurry() {
@@ -117,15 +117,14 @@ void Allreduce::hurry() {
 }
 
 void Allreduce::begin_flush(void* out, bool one_name) {
-  Call call;
-  call.flush = true;
-  call.doing = ended() ? 0 : one_name ? kFlushing | kFlushingOneName : kFlushing;
-  call.out = static_cast<std::byte*>(out);
-  begin(call);
+  call_ = {};
+  call_.flush = true;
+  call_.doing = ended() ? 0 : one_name ? kFlushing | kFlushingOneName : kFlushing;
+  call_.out = static_cast<std::byte*>(out);
+  begin();
 }
 
-void Allreduce::begin(const Call& call) {
-  call_ = call;
+void Allreduce::begin() {
   call_.active = true;
   if (engine_.trace()) call_.began = now();
   restart_segments();

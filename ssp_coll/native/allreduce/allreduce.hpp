@@ -54,7 +54,7 @@ class Allreduce : public Channel {
   void hurry();
   void begin_flush(void* out, bool one_name);
   bool taken() const { return segments_to_take_ == 0; }
-  bool finished() const override { return !call_.active || (ended() && !call_.out); }
+  bool finished() const final { return !call_.active || (ended() && !call_.out); }
   void let_go_of_input();
   // The call goes on, for the peers' sake, but its result is dropped.
   void let_go_of_output();
@@ -139,7 +139,8 @@ class Allreduce : public Channel {
   int lent_ = -1;
 
  private:
-  void begin(const Call&);
+  // With `call_` filled in.
+  void begin();
   void on_notice(int peer, std::string_view notice) final;
   void on_running() final;
   void on_end() final;

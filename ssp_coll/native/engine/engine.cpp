@@ -121,7 +121,8 @@ bool Engine::progress() {
     moved = has_ready_work();
     if (moved) give_turns();
     fabric_->flush();
-    moved |= poll();
+    // The turns may have finished a call, whose caller should not pay for a poll.
+    if (!moved || !ready_.empty()) moved |= poll();
     for (auto next = backlogged_.begin(); next != backlogged_.end();) {
       if ((*next)->can_send_parcels()) schedule(**next);
       next = (*next)->has_parcels() ? std::next(next) : backlogged_.erase(next);

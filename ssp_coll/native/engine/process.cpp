@@ -18,7 +18,6 @@ namespace {
 // A fixed table, since a signal handler can take no lock. Zero is a free entry; others hold fd + 1.
 std::atomic<int> signal_bells[64];
 struct sigaction previous_action;
-std::atomic<uint64_t> forks{0};
 
 void ring_signal_bells(int signal, siginfo_t* info, void* context) {
   const int saved_errno = errno;
@@ -42,7 +41,7 @@ int install_signal_handler() {
 }
 
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
-  ++forks;
+  ++forks_so_far;
   for (auto& entry : signal_bells) entry = 0;
 });
 
@@ -79,7 +78,5 @@ SignalBell::~SignalBell() {
     if (entry.load() == fd() + 1) entry = 0;
   }
 }
-
-uint64_t fork_count() { return forks.load(std::memory_order_relaxed); }
 
 }  // namespace ssp

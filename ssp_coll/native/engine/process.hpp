@@ -1,6 +1,7 @@
 // The operating system's part: doorbells, forks and SIGUSR1.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 
 namespace ssp {
@@ -33,7 +34,9 @@ class SignalBell : public Bell {
   ~SignalBell();
 };
 
+inline std::atomic<uint64_t> forks_so_far{0};
+
 // Differs between a process and its forked children.
-uint64_t fork_count();
+inline uint64_t fork_count() { return forks_so_far.load(std::memory_order_relaxed); }
 
 }  // namespace ssp

@@ -11,6 +11,8 @@
 #include <numpy/arrayobject.h>
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 
 #include "ssp_coll/native/allreduce/allreduce.hpp"
 #include "ssp_coll/native/python/bindings.hpp"
@@ -84,7 +86,10 @@ class AllreduceHandle : public ChannelHandle {
  public:
   AllreduceHandle(DriverHandle& owner, const IdentityTuple& identity, const ProgramTuples& program,
                   const SpecTuple& spec, std::vector<npy_intp> shape, const GpuTuple& gpu)
-      : ChannelHandle{owner.driver, nullptr}, shape_(std::move(shape)) {
+      : ChannelHandle{owner.driver, nullptr},
+        shape_(std::move(shape)),
+        bytes_(std::accumulate(shape_.begin(), shape_.end(), npy_intp(size_of(to_spec(spec).dtype)),
+                               std::multiplies<>())) {
     const auto& [key, label, signature, context] = identity;
     const Identity named{key, label, signature, context};
     Blueprint blueprint{to_program(program), to_spec(spec), {}};
@@ -116,12 +121,13 @@ class AllreduceHandle : public ChannelHandle {
     bool finished = false;
     auto wait = [&](Visit& visit, Gil& gil) {
       // Letting go of the GIL would add a tenth to a small call whose peers are on time.
-      finished = gil.held() && visit.wait([&] { return channel->finished(); }, 3us);
+      finished = gil.held() &&
+                 visit.wait([&collective = allreduce()] { return collective.finished(); }, 3us);
       if (finished) return count_wait(visit, *channel);
       gil.release();
       finished = wait_briefly(visit, *channel);
     };
-    const bool quick = PyArray_NBYTES(as_array(x)) <= kQuickBytes && !driver->crowded();
+    const bool quick = bytes_ <= kQuickBytes && !driver->crowded();
     if (run(PyArray_DATA(as_array(x)), PyArray_DATA(as_array(result)), result,
             quick ? Stay::with_gil : Stay::without_gil, wait) != kNone) {
       return Outcome::declined;
@@ -219,16 +225,17 @@ class AllreduceHandle : public ChannelHandle {
   bool is_plain(nb::handle object, int flags) const {
     if (!PyArray_CheckExact(object.ptr())) return false;
     PyArrayObject* array = as_array(object);
+    // The predicate keeps this from becoming a call to memcmp.
     return reinterpret_cast<PyObject*>(PyArray_DESCR(array)) == fast_dtype.ptr() &&
            PyArray_CHKFLAGS(array, flags) &&
            std::equal(shape_.begin(), shape_.end(), PyArray_DIMS(array),
-                      PyArray_DIMS(array) + PyArray_NDIM(array));
+                      PyArray_DIMS(array) + PyArray_NDIM(array), std::equal_to<>());
   }
 
-  static bool overlap_in_part(nb::handle x, nb::handle out) {
+  bool overlap_in_part(nb::handle x, nb::handle out) const {
     const auto from = reinterpret_cast<intptr_t>(PyArray_DATA(as_array(x)));
     const auto to = reinterpret_cast<intptr_t>(PyArray_DATA(as_array(out)));
-    return from != to && std::abs(from - to) < PyArray_NBYTES(as_array(x));
+    return from != to && std::abs(from - to) < bytes_;
   }
 
   // Begins a call and runs `then`. On return the engine has its own copy of x.
@@ -250,7 +257,8 @@ class AllreduceHandle : public ChannelHandle {
       collective.begin_call(x, out, patient);
       then(visit, gil);
       collective.hurry();
-      while (!visit.wait([&] { return collective.taken() || engine.halted(); }, 1s)) continue;
+      auto settled = [&] { return collective.taken() || engine.halted(); };
+      while (!settled()) visit.wait(settled, 1s);
       collective.let_go_of_input();
       return kNone;
     }();
@@ -258,35 +266,18 @@ class AllreduceHandle : public ChannelHandle {
     return refusal;
   }
 
-  std::vector<npy_intp> shape_;
+  const std::vector<npy_intp> shape_;
+  const npy_intp bytes_;
   nb::object held_;  // set from the start of a call until its result is collected
 };
 
-// The base of Caller.
-struct Callable {
-  nb::object owner;
-  AllreduceHandle* handle = nullptr;
-};
+}  // namespace
 
-PyObject* only_out(PyObject* keywords) {
-  static PyObject* const name = PyUnicode_InternFromString("out");
-  return PyDict_GetItem(keywords, name);
-}
+bool is_allreduce(nb::handle object) { return nb::isinstance<AllreduceHandle>(object); }
 
-PyObject* call_allreduce(PyObject* self, PyObject* args, PyObject* keywords) noexcept {
-  static const char* names[] = {"x", "out", nullptr};
-  PyObject *x, *out = Py_None;
-  if (!keywords && PyTuple_GET_SIZE(args) == 2) {
-    x = PyTuple_GET_ITEM(args, 0);
-    out = PyTuple_GET_ITEM(args, 1);
-  } else if (keywords && PyTuple_GET_SIZE(args) == 1 && PyDict_GET_SIZE(keywords) == 1 &&
-             (out = only_out(keywords))) {
-    x = PyTuple_GET_ITEM(args, 0);
-  } else if (out = Py_None; !PyArg_ParseTupleAndKeywords(args, keywords, "O|O",
-                                                         const_cast<char**>(names), &x, &out)) {
-    return nullptr;
-  }
-  AllreduceHandle* handle = nb::inst_ready(self) ? nb::inst_ptr<Callable>(self)->handle : nullptr;
+PyObject* call_allreduce(ChannelHandle* channel, PyObject* caller, PyObject* x,
+                         PyObject* out) noexcept {
+  auto* handle = static_cast<AllreduceHandle*>(channel);
   using Outcome = AllreduceHandle::Outcome;
   Outcome outcome = Outcome::declined;
   try {
@@ -297,9 +288,10 @@ PyObject* call_allreduce(PyObject* self, PyObject* args, PyObject* keywords) noe
   } catch (const std::exception& error) {
     return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
   }
-  if (outcome == Outcome::declined) return PyObject_CallMethod(self, "_call_slowly", "OO", x, out);
+  if (outcome == Outcome::declined)
+    return PyObject_CallMethod(caller, "_call_slowly", "OO", x, out);
   auto await_result = [&] {
-    return nb::steal(PyObject_CallMethod(self, "_await_result", nullptr)).is_valid();
+    return nb::steal(PyObject_CallMethod(caller, "_await_result", nullptr)).is_valid();
   };
   // An interrupt is taken here, where it can still spoil the name.
   bool succeeded = outcome == Outcome::finished ? PyErr_CheckSignals() == 0 : await_result();
@@ -308,13 +300,11 @@ PyObject* call_allreduce(PyObject* self, PyObject* args, PyObject* keywords) noe
   if (succeeded) return handle->collect_like(x);
 
   nb::python_error error;
-  Py_XDECREF(PyObject_CallMethod(self, "_spoil", "O", error.value().ptr()));
+  Py_XDECREF(PyObject_CallMethod(caller, "_spoil", "O", error.value().ptr()));
   PyErr_Clear();
   error.restore();
   return nullptr;
 }
-
-}  // namespace
 
 void bind_allreduce(nb::module_& module) {
   if (_import_array() < 0) throw nb::python_error();
@@ -344,13 +334,6 @@ void bind_allreduce(nb::module_& module) {
       .def("met_flush_of_one_name", [](Handle& self) {
         return visit(*self.driver,
                      [&](Visit&) { return (self.allreduce().doings() & kFlushingOneName) != 0; });
-      });
-  static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(call_allreduce)},
-                                {0, nullptr}};
-  nb::class_<Callable>(module, "Callable", nb::type_slots(slots))
-      .def(nb::init<>())
-      .def("_attach", [](Callable& self, Handle& handle) {
-        self = {nb::find(handle), &handle};
       });
   module.def("address_of", [](nb::handle array) {
     if (!PyArray_Check(array.ptr())) throw nb::type_error("not a NumPy array");

@@ -36,8 +36,15 @@ void count_wait(Driver::Visit&, Channel&);
 // Notes that the calling thread uses the library, and so might break a deadlock. Needs the GIL.
 void note_this_thread();
 
+bool is_allreduce(nb::handle);
+// A blocking call, which turns to the methods of `caller`, a Caller, when it needs Python. The
+// handle is an allreduce's, or null before one is open. A failure returns null with an exception.
+PyObject* call_allreduce(ChannelHandle*, PyObject* caller, PyObject* x, PyObject* out) noexcept;
+
 void bind_driver(nb::module_&);
 void bind_allreduce(nb::module_&);
+void bind_caller(nb::module_&);
+void bind_by_name(nb::module_&);
 void bind_cuda(nb::module_&);
 void bind_table(nb::module_&);
 void bind_exit_status(nb::module_&);

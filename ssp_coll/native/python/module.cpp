@@ -9,6 +9,8 @@ NB_MODULE(_engine, module) {
   ssp::bind_kernels(module);
   ssp::bind_driver(module);
   ssp::bind_allreduce(module);
+  ssp::bind_caller(module);
+  ssp::bind_by_name(module);
   ssp::bind_cuda(module);
   ssp::bind_table(module);
   ssp::bind_exit_status(module);
