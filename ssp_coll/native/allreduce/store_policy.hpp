@@ -58,7 +58,7 @@ class StorePolicy {
   static constexpr uint64_t kPeriodsPerRound = 512;
   // A relay gains a tenth between cores that share a cache, and costs twice as much and more
   // between others. So it stays timed, and gives way to the first way once it is this much dearer.
-  static constexpr double kRelayPatience = 1.25;
+  static constexpr double kRelayPatience = 1.5;
 
   struct Tally {
     Nanos time{0};

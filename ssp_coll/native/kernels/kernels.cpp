@@ -95,6 +95,7 @@ struct Work {
     // A complex array may be aligned to half an element, and then no element starts a line.
     const size_t head = head_bytes % size ? count : std::min(count, head_bytes / size);
     const size_t tail = (count - head) % (kLineBytes / size);
+    if (tail > 0) __builtin_prefetch(out + count * size - 1);  // or the fence would wait for memory
     run(0, head, false);
     run(head, count - head - tail, true);
     run(count - tail, tail, false);

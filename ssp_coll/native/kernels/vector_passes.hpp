@@ -229,10 +229,9 @@ struct Loop {
 
 void copy_lines_twice(char* streamed, char* cached, const char* in, size_t bytes) {
   for (size_t line = 0; line < bytes; line += kLineBytes) {
-    if (const size_t ahead = line + kLinesAhead * kLineBytes; ahead < bytes) {
-      __builtin_prefetch(in + ahead);
-      __builtin_prefetch(cached + ahead, 1);
-    }
+    const size_t ahead = line + kLinesAhead * kLineBytes;
+    __builtin_prefetch(in + ahead);  // also into the next piece
+    if (ahead < bytes) __builtin_prefetch(cached + ahead, 1);
     for (size_t i = line; i < line + kLineBytes; i += sizeof(Words)) {
       Words words;
       std::memcpy(&words, in + i, sizeof words);
