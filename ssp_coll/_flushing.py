@@ -30,6 +30,8 @@ def flush_all(session: Session) -> dict[str, Any]:
         stream.check_idle()  # Also opens a name that was never called, before peers hear of this.
     goal = _FlushAll(session)
     try:
+        for stream in _streams(session):
+            goal.include(stream)
         wait(session, goal)
         results = {name: request.wait() for name, request in sorted(goal.requests.items())}
     except BaseException as error:
@@ -119,8 +121,6 @@ class _FlushAll(_Meeting):
         self.requests: dict[str, Request] = {}
         self._flushing: list[Stream] = []
         self._met = False
-        for stream in _streams(session):
-            self._include(stream)
 
     def reached(self) -> bool:
         everyone_came = not super().awaited_ranks()
@@ -142,10 +142,10 @@ class _FlushAll(_Meeting):
         elif not self.session.closed:
             self.withdraw()
 
-    def _include(self, stream: Stream) -> None:
+    def include(self, stream: Stream) -> None:
         self.requests[stream.name] = stream.start_flush(one_name=False)
-        self._flushing.append(stream)
         self.members.append(stream)
+        self._flushing.append(stream)
 
     def _adopt_new_names(self) -> None:
         session = self.session
@@ -155,7 +155,7 @@ class _FlushAll(_Meeting):
                 continue
             if offer := next(filter(self._came_before, offers.values()), None):
                 with session.lock:
-                    self._include(Stream.adopt(session, name, offer))
+                    self.include(Stream.adopt(session, name, offer))
 
     def _came_before(self, offer: tuple[str, str]) -> bool:
         """False for a table, and for a name that a peer opened after it was through this flush."""

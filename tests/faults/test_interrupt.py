@@ -9,11 +9,12 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from ssp_coll import SspError, UsageError, WeakAllreduce, release, stats, weak_allreduce
+from ssp_coll import SspError, UsageError, WeakAllreduce, flush_all, release, stats, weak_allreduce
 from support.faults import assert_raised, block_in, shm_and_tcp, steps, wait_until
 from support.ranks import Job, on_ranks
 from support.usage import is_running
@@ -155,3 +156,17 @@ def test_no_interrupt_lets_a_retry_count_twice(comm, form):
         request.wait()
     release("x")
     assert set(spoiled) == {"E109"}
+
+
+@on_ranks(1)
+def test_an_interrupt_between_the_names_of_flush_all_spoils_those_begun(comm):
+    first, second = (WeakAllreduce(name, 3, "f8") for name in ("first", "second"))
+    with (
+        mock.patch.object(second._stream, "start_flush", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        flush_all()
+    with pytest.raises(SspError, match="E109"):
+        first.flush()
+    first.close()
+    second.close()
