@@ -15,6 +15,10 @@ if(SSP_SANITIZE)
   # Instrumented code takes many times as long to compile at -O3 or with full debug information.
   add_compile_options(-fsanitize=${SSP_SANITIZE} -fno-omit-frame-pointer -O1 -g1)
   add_link_options(-fsanitize=${SSP_SANITIZE})
+else()
+  # A small call passes through a dozen files, and is a tenth faster if they are optimized together.
+  include(CheckIPOSupported)
+  check_ipo_supported(RESULT whole_program LANGUAGES CXX)
 endif()
 
 # Builds every source under <folder>/native into the extension module <package>.<name>.
@@ -27,7 +31,9 @@ function(add_native_module folder package name)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_include_directories(${name} SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
   # Fused multiply-add would make a result's bits depend on the processor.
-  target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=off)
+  target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=off -fno-plt)
+  target_link_options(${name} PRIVATE -ffp-contract=off)
+  set_property(TARGET ${name} PROPERTY INTERPROCEDURAL_OPTIMIZATION_RELEASE ${whole_program})
   target_link_libraries(${name} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
   install(TARGETS ${name} LIBRARY DESTINATION ${package})
 endfunction()

@@ -25,7 +25,7 @@ def _with_native_front(function: _Function) -> _Function:
     """The engine makes the calls that match an entry of `Session.callers`, and passes on others."""
     parameters = inspect.signature(function).parameters.values()
     bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-    doc = f"{function.__name__}{bare}\n--\n\n{inspect.getdoc(function)}"
+    doc = f"{function.__name__}{bare}\n--\n\n{inspect.getdoc(function) or ''}"
     return _engine.by_name(function, doc, vars(_communicator))
 
 

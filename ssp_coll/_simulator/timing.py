@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ssp_coll._simulator.links import worst_link
 from ssp_coll._simulator.traffic import Traffic
 
-_PIECE_BYTES = 128 << 10  # at staleness 0 the engine streams values in pieces of this size
+_PIECE_BYTES = 128 << 10  # at staleness 0, values cross a verbs link in pieces of this size
 
 
 @dataclass(frozen=True)

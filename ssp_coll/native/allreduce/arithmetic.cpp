@@ -31,7 +31,7 @@ std::vector<StorePolicy::Way> ways_to_try(const Spec& spec, const Layout& layout
   if (!layout.outgrows_cache) return {{Store::vector}, {Store::string}, {Store::past_cache}};
   const bool has_relay = std::any_of(layout.parts.begin(), layout.parts.end(),
                                      [](const Layout::Part& part) { return part.relay; });
-  if (has_relay) return {{Store::past_cache}, {Store::past_cache, true}};
+  if (has_relay && !streams_to_socket) return {{Store::past_cache}, {Store::past_cache, true}};
   return {{Store::past_cache}};
 }
 

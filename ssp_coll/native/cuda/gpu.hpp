@@ -63,7 +63,7 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   uint64_t launches() const { return launches_; }
 
   // Waits for the queued work. Errors are sticky, so one ignored here comes up again.
-  Result try_finish() noexcept;
+  [[gnu::cold]] Result try_finish() noexcept;
   void finish() { check(try_finish(), "finish its queued work"); }
 
  private:

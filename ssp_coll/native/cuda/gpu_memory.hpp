@@ -46,12 +46,12 @@ class GpuMemory {
   // The caller may have written to a slot from buffer().
   void forget_staged() { last_staged_ = {}; }
   // Makes what the kernels have written there readable by `reader`.
-  void publish(int reader, size_t offset, size_t bytes);
+  [[gnu::cold]] void publish(int reader, size_t offset, size_t bytes);
   // Takes in bytes [begin, end) of a value, and returns the offset that `payload` needs for it.
   // `on_host` gives the value's place in host memory, and is called only if it is there.
   template <class OnHost>
-  size_t admit(int sender, size_t offset, size_t mailbox, size_t begin, size_t end,
-               const OnHost& on_host) {
+  [[gnu::cold]] size_t admit(int sender, size_t offset, size_t mailbox, size_t begin, size_t end,
+                             const OnHost& on_host) {
     const Route& route = routes_.at(sender);
     if (route.path == Path::rdma) gpu_->note_remote_write();
     if (route.path != Path::staged) return offset;
@@ -60,7 +60,7 @@ class GpuMemory {
     }
     return mailbox;
   }
-  std::byte* payload(int sender, size_t offset, size_t bytes) const;
+  [[gnu::cold]] std::byte* payload(int sender, size_t offset, size_t bytes) const;
 
  private:
   enum class Path { ipc, rdma, staged };

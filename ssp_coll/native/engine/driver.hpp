@@ -68,7 +68,7 @@ class Driver {
   void run_progress_thread();
   void stop_progress_thread();
   // How often a waiter polls before it reads the clock, which would delay a peer that is on time.
-  unsigned eager_polls() const { return options_.crowded || options_.data_on_sockets ? 0 : 64; }
+  unsigned eager_polls() const { return options_.crowded || options_.data_on_sockets ? 0 : 128; }
   bool progress();
   bool arm();
   void leave();
@@ -122,7 +122,7 @@ class Driver::Visit {
         continue;
       }
       if (!moved && eager_polls > 0) {
-        --eager_polls;
+        eager_polls = engine().poll_until_news(eager_polls);
         continue;
       }
       const Instant time = now();

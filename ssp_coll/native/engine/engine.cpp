@@ -122,7 +122,7 @@ bool Engine::progress() {
     if (moved) give_turns();
     fabric_->flush();
     // The turns may have finished a call, whose caller should not pay for a poll.
-    if (!moved || !ready_.empty()) moved |= poll();
+    if (!moved || !ready_.empty() || !backlogged_.empty()) moved |= poll();
     for (auto next = backlogged_.begin(); next != backlogged_.end();) {
       if ((*next)->can_send_parcels()) schedule(**next);
       next = (*next)->has_parcels() ? std::next(next) : backlogged_.erase(next);
@@ -137,6 +137,13 @@ void Engine::catch_up() {
   guarded(-1, [&] {
     for (int polls = 0; polls < kMaxPolls && poll();) ++polls;
   });
+}
+
+unsigned Engine::poll_until_news(unsigned polls) {
+  guarded(-1, [&] {
+    while (--polls > 0 && !poll()) continue;
+  });
+  return polls;
 }
 
 void Engine::serve_events() {

@@ -5,7 +5,6 @@
 #include <deque>
 #include <future>
 #include <memory>
-#include <unordered_map>
 
 #include "ssp_coll/native/engine/channel.hpp"
 #include "ssp_coll/native/engine/trace.hpp"
@@ -35,6 +34,8 @@ class Engine final : rdma::Receiver, public Roster::Listener {
   bool progress();
   // Takes in all that has arrived.
   void catch_up();
+  // For when there is no work: does nothing but poll. Returns how many of `polls` are left.
+  unsigned poll_until_news(unsigned polls);
   void serve_events();
   void flush();
   bool has_ready_work() const { return !ready_.empty() && !halted(); }
@@ -86,7 +87,7 @@ class Engine final : rdma::Receiver, public Roster::Listener {
   const Nanos latency_;
   std::unique_ptr<Trace> trace_;
   std::map<std::string, std::shared_ptr<Channel>> by_key_;
-  std::unordered_map<uint32_t, Channel*> by_id_;
+  std::map<uint32_t, Channel*> by_id_;
   std::vector<Channel*> ready_;
   std::vector<Channel*> turn_order_;
   std::vector<Channel*> backlogged_;

@@ -22,7 +22,7 @@ struct Span {
 class Trace {
  public:
   void name_channel(uint32_t channel, const std::string& label) { labels_[channel] = label; }
-  void add(const Span& span) {
+  [[gnu::cold]] void add(const Span& span) {
     if (spans_.size() == kMaxSpans) spans_.pop_front();
     spans_.push_back(span);
   }
