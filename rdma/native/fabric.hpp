@@ -82,6 +82,9 @@ class Link {
   // peer has no room for waits here, and the link wakes the peer to make room.
   virtual void notify(std::string_view notice, bool urgent) = 0;
 
+  // A hint that a notice will follow within a microsecond.
+  virtual void prepare_to_notify() {}
+
   // Bytes of writes that have not left this host yet.
   virtual size_t backlog() const = 0;
 };

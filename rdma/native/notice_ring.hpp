@@ -78,6 +78,16 @@ class RingWriter {
     return true;
   }
 
+  // Starts to take the next slot's cache line back from the reader, which has looked at it.
+  void prepare() const {
+    const auto* slot = &ring_->slots[written_ % NoticeRing::kSlots];
+#ifdef __x86_64__
+    asm("prefetchw %0" : : "m"(*slot));  // the builtin needs a compiler flag to mean this
+#else
+    __builtin_prefetch(slot, 1);
+#endif
+  }
+
   // Asks for a doorbell with the next credit; push once more afterwards. False if already asked.
   bool request_credit() {
     if (ring_->starved.load(std::memory_order_relaxed)) return false;

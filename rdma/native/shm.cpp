@@ -57,6 +57,8 @@ class ShmTransport::PeerLink final : public Link {
     entry.urgent = urgent;
   }
 
+  void prepare_to_notify() override { ring_.prepare(); }
+
   bool has_backlog() const { return !waiting_.empty(); }
 
   bool move_backlog() {

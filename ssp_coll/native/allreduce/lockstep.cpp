@@ -55,6 +55,7 @@ int LockstepAllreduce::reserve_whole_slot() { return free_whole_slot(); }
 
 void LockstepAllreduce::start_segments() {
   ++step_;
+  for (int reader : lanes_.front().stages.front().readers) prepare_to_send(reader);
   // A flush keeps its slot: for the contribution that stands, or to sum what it will return.
   if (!call_.flush || (spec_.once && !has_undelivered_)) {
     const int slot = call_.passed_slot >= 0 ? call_.passed_slot : free_whole_slot();
@@ -107,10 +108,22 @@ void LockstepAllreduce::on_value(int peer, const ValueNotice& notice) {
   }
   if (notice.is_relayed) inlet->relay.hold({flow.step, flow.ready, notice.extent, notice.at.cell});
   flow.offset = admit_value(peer, notice, std::min(flow.ready, notice.extent));
+  if (flow.ready == 0 && notice.contributors > 0 && !notice.is_inline && !notice.is_relayed) {
+    prefetch_value(peer, flow.offset, notice.extent * wire_size_);
+  }
   flow.ready = notice.extent;
   flow.is_inline =
       notice.is_inline && !gpu_ && lane.count * wire_size_ <= sizeof flow.inline_payload;
   std::memcpy(flow.inline_payload, notice.inline_payload, sizeof flow.inline_payload);
+}
+
+// Its first lines then travel while the engine finds its way to them.
+void LockstepAllreduce::prefetch_value(int peer, size_t offset, size_t bytes) const {
+  constexpr size_t kLineBytes = 64, kLines = 20;
+  if (gpu_ || !running()) return;
+  bytes = std::min(bytes, kLines * kLineBytes);
+  const std::byte* value = payload(peer, offset, bytes);
+  for (size_t line = 0; line < bytes; line += kLineBytes) __builtin_prefetch(value + line);
 }
 
 size_t LockstepAllreduce::step(size_t segment) {

@@ -69,6 +69,7 @@ class LockstepAllreduce final : public Allreduce {
   void on_segments_finished() override;
 
   int free_whole_slot() const;
+  void prefetch_value(int peer, size_t offset, size_t bytes) const;
   bool relays_next_piece(const Lane&) const;
   size_t take_piece(Lane&);
   void announce(size_t segment, const Stage&, size_t begin);

@@ -113,6 +113,7 @@ class Channel {
     return shares_memory(peer) ? sent.source : sent.target;
   }
 
+  void prepare_to_send(int peer) { neighbours_[peer]->link->prepare_to_notify(); }
   // The neighbour sees `notice`, which starts with a NoticeHeader, once it can read the payload.
   // Sends to one neighbour keep their order.
   template <class Notice>
