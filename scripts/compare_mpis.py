@@ -17,7 +17,7 @@ import sysconfig
 import venv
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 from ssp_coll._bench.config import format_size
@@ -76,6 +76,12 @@ def speedup(rows: tuple[Report, ...], form: str = "persistent", peer: str = "mpi
     return float(min(row["speedup"][form][peer] for row in rows))
 
 
+def cost_of_name(row: Report) -> float:
+    """Taken within each round, as ratios are, since the machine can change between rounds."""
+    named, persistent = (row["results"][form]["rounds_us"] for form in ("named", "persistent"))
+    return float(median(a - b for a, b in zip(named, persistent, strict=True)))
+
+
 def micros(row: Report, name: str) -> str:
     time = row["results"][name]["time_us"]
     return f"{time:,.{2 if time < 10 else 1 if time < 100 else 0}f}"
@@ -123,8 +129,7 @@ def synchronous() -> None:
                 f"{speedup(rows, 'buffer'):.2f}",
             ]
         )
-    smallest = [report["rows"][0]["results"] for report in reports]
-    extra = max(r["named"]["time_us"] - r["persistent"]["time_us"] for r in smallest)
+    extra = max(cost_of_name(report["rows"][0]) for report in reports)
     mean = geometric_mean(plain)
     show(
         "No staleness, µs a call",
