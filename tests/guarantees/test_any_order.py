@@ -1,5 +1,7 @@
 """Collectives of very different sizes, begun in any order."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -33,21 +35,28 @@ def test_eight_ranks_start_eight_collectives_in_orders_of_their_own(comm, name, 
         collective.close()
 
 
+def small_calls_within(huge, x, name):
+    """Whether small calls began and ended in the midst of a huge call's sending and receiving."""
+    before = huge.stats()
+    sent, received = set(), set()
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(huge, x, x)
+        while weak_allreduce(int(not call.done()), name):
+            stats = huge.stats()
+            sent.add(stats.bytes_sent - before.bytes_sent)
+            received.add(stats.bytes_received - before.bytes_received)
+        call.result()
+    return all(len(parts - {0, x.nbytes}) > 1 for parts in (sent, received))
+
+
 @on_ranks(2, transports=("shm", "tcp"))
 def test_huge_collective_does_not_starve_a_small_one(comm, name):
     x = np.ones(16 << 20, "f4")
     huge = WeakAllreduce(name, x.shape, x.dtype, op="mean")
     huge(x, out=x)
-    for _ in range(
-        20
-    ):  # on a busy machine, the huge one may finish while this rank is off its core
-        request = huge.start(x, out=x)
-        assert weak_allreduce(1, f"{name}-small") == 2
-        overtook = not request.test()
-        request.wait()
-        if weak_allreduce(int(overtook), f"{name}-small"):
-            break
-    else:
-        pytest.fail("the small collective always finished after the huge one")
+    small = f"{name}-small"
+    # On a busy machine, the huge one may pass while the other thread is off its core.
+    tries = (small_calls_within(huge, x, small) for _ in range(200))
+    assert any(weak_allreduce(int(overtook), small) for overtook in tries)
     assert (x == 1).all()
     huge.close()
