@@ -167,7 +167,7 @@ def test_a_request_out_of_bounds_is_refused_and_harms_nothing(transport):
     run_connected(transport, 2, body)
 
 
-def test_a_source_that_is_dropped_too_soon_does_no_harm(transport):
+def test_the_link_keeps_a_dropped_source_alive(transport):
     size = 12 << 20
 
     def body(me):
@@ -179,8 +179,7 @@ def test_a_source_that_is_dropped_too_soon_does_no_harm(transport):
         del source
         link.notify(b"written")
         me.receive("notice")
-        # A socket borrows the pages, which the kernel may have cleared.
-        assert np.isin(as_array(mailbox), [0, 7] if transport == "tcp" else [7]).all()
+        assert (as_array(mailbox) == 7).all()
         me.serve_until(lambda: link.backlog == 0)
 
     run_connected(transport, 2, body)
