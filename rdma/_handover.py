@@ -122,7 +122,7 @@ class Hub:
         connection.close()
 
 
-class Member:
+class Spoke:
     def __init__(self, rank: int, members: Sequence[int], timeout: float) -> None:
         self._rank = rank
         self._missing = set(members) - {rank}

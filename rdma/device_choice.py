@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rdma.devices import Gid, NumaNode, Place, Port
+from rdma.devices import Gid, NumaNode, PciLocation, Port
 from rdma.verbs_options import VerbsOptions
 
 
@@ -32,7 +32,7 @@ class Seat:
     local_rank: int
     local_size: int
     cpus: Collection[int]
-    gpu: Place | None = None
+    gpu: PciLocation | None = None
 
 
 def port_problem(port: Port, gid_index: int | None = None) -> str:
@@ -100,7 +100,7 @@ def _least(rails: list[Rail], cost: Callable[[Rail], Any]) -> list[Rail]:
 def _choose(rails: list[Rail], nodes: Mapping[int, NumaNode], seat: Seat) -> Rail:
     # The network comes before distance: a near management port does not reach the other ranks.
     best = _least(rails, _network_cost)
-    nearest = _least(best, lambda rail: _distance(rail.port.place, nodes, seat))
+    nearest = _least(best, lambda rail: _distance(rail.port.location, nodes, seat))
     count = len(nearest)
     if count == len(best):
         return nearest[seat.local_rank * count // seat.local_size]
@@ -114,12 +114,12 @@ def _network_cost(rail: Rail) -> tuple[bool, bool, float, int]:
     return is_local, is_roce, -rail.port.gigabits, rail.gid.address.version
 
 
-def _distance(place: Place, nodes: Mapping[int, NumaNode], seat: Seat) -> tuple[int, int]:
-    gpu = seat.gpu or Place()
+def _distance(location: PciLocation, nodes: Mapping[int, NumaNode], seat: Seat) -> tuple[int, int]:
+    gpu = seat.gpu or PciLocation()
     if gpu.numa_node is not None and gpu.numa_node in nodes:
         homes = [nodes[gpu.numa_node]]
     else:
         homes = [node for node in nodes.values() if not node.cpus.isdisjoint(seat.cpus)]
-    node = -1 if place.numa_node is None else place.numa_node
+    node = -1 if location.numa_node is None else location.numa_node
     hops = min((home.distances.get(node, 255) for home in homes), default=0)
-    return -place.shared_bridges(gpu), hops
+    return -location.shared_bridges(gpu), hops

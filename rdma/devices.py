@@ -24,14 +24,14 @@ class Gid:
 
 
 @dataclass(frozen=True)
-class Place:
+class PciLocation:
     """Where a PCI device sits. A virtual device has neither a path nor a node."""
 
     pci_path: tuple[str, ...] = ()
     """The host bridge, the bridges below it, and the device's own address."""
     numa_node: int | None = None
 
-    def shared_bridges(self, other: Place) -> int:
+    def shared_bridges(self, other: PciLocation) -> int:
         count = 0
         for mine, theirs in zip(self.pci_path, other.pci_path, strict=False):
             if mine != theirs:
@@ -52,7 +52,7 @@ class Port:
     gigabits: float
     lid: int
     gids: tuple[Gid, ...]
-    place: Place
+    location: PciLocation
 
     def __str__(self) -> str:
         return f"{self.device} port {self.number}"
@@ -75,13 +75,13 @@ def read_text(path: Path) -> str:
 def read_ports(sysfs: Path = SYSFS) -> list[Port]:
     """Every port, in the order of the PCI tree, which is the same on like hosts."""
     ports = [_read_port(folder) for folder in sysfs.glob("class/infiniband/*/ports/[0-9]*")]
-    return sorted(ports, key=lambda port: (port.place.pci_path, port.device, port.number))
+    return sorted(ports, key=lambda port: (port.location.pci_path, port.device, port.number))
 
 
-def read_pci_place(address: str, sysfs: Path = SYSFS) -> Place:
-    """The place of a device like `0000:3b:00.0`, also as CUDA or NVML spell it."""
+def read_pci_location(address: str, sysfs: Path = SYSFS) -> PciLocation:
+    """The location of a device like `0000:3b:00.0`, also as CUDA or NVML spell it."""
     domain, _, rest = address.lower().partition(":")
-    return _read_place(sysfs / "bus/pci/devices" / f"{domain.lstrip('0').zfill(4)}:{rest}")
+    return _read_location(sysfs / "bus/pci/devices" / f"{domain.lstrip('0').zfill(4)}:{rest}")
 
 
 def read_numa_nodes(sysfs: Path = SYSFS) -> dict[int, NumaNode]:
@@ -101,13 +101,13 @@ def _parse_cpu_list(text: str) -> frozenset[int]:
     return frozenset(cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1))
 
 
-def _read_place(link: Path) -> Place:
+def _read_location(link: Path) -> PciLocation:
     if not link.exists():
-        return Place()
+        return PciLocation()
     below_root = link.resolve().parts[::-1]
     depth = next((i for i, part in enumerate(below_root) if part.startswith("pci")), -1)
     node = read_text(link / "numa_node")
-    return Place(below_root[: depth + 1][::-1], int(node) if node.isdigit() else None)
+    return PciLocation(below_root[: depth + 1][::-1], int(node) if node.isdigit() else None)
 
 
 def _read_port(folder: Path) -> Port:
@@ -121,7 +121,7 @@ def _read_port(folder: Path) -> Port:
         gigabits=float(read_text(folder / "rate").partition(" ")[0] or 0),
         lid=int(read_text(folder / "lid") or "0", 16),
         gids=_read_gids(folder),
-        place=_read_place(device / "device"),
+        location=_read_location(device / "device"),
     )
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from rdma import ResourceError, TransportError, _fabric
 from rdma._agreement import Allgather, run_step
-from rdma._handover import MAX_STRANGERS, Hub, Member
+from rdma._handover import MAX_STRANGERS, Hub, Spoke
 from rdma.routes import Endpoint, choose_routes, needs_verbs
 from rdma.verbs_options import VerbsOptions
 
@@ -99,7 +99,7 @@ class _Setup:
         self._always = always
         self._on_failure = on_failure
         self._members = [peer for peer, host in enumerate(hosts) if host == hosts[rank]]
-        self._handover: Hub | Member | None = None
+        self._handover: Hub | Spoke | None = None
 
     def offer(self, host_name: str, options: VerbsOptions, gpu_pci: str | None) -> dict[str, Any]:
         shares_memory = len(self._members) > 1 and self._transport in ("auto", "shm")
@@ -111,7 +111,7 @@ class _Setup:
             if self._rank == self._members[0]:
                 self._handover = Hub(self._members, self._timeout)
             else:
-                self._handover = Member(self._rank, self._members, self._timeout)
+                self._handover = Spoke(self._rank, self._members, self._timeout)
             self._always.callback(self._handover.close)
         wants_verbs = needs_verbs(self._transport, self._hosts)
         verbs_facts = self._open_verbs(options, gpu_pci) if wants_verbs else {}
@@ -122,7 +122,7 @@ class _Setup:
         }
 
     def join_hub(self, offers: Sequence[Mapping[str, Any]]) -> None:
-        if isinstance(self._handover, Member):
+        if isinstance(self._handover, Spoke):
             self._handover.join(offers[self._members[0]]["invitation"])
 
     def route(self, routes: Sequence[str]) -> None:

@@ -34,7 +34,7 @@ def place_rank(options: VerbsOptions, seat: Seat, sysfs: Path = devices.SYSFS) -
     """Raises VerbsUnavailable if no port can serve."""
     nodes = devices.read_numa_nodes(sysfs)
     rails = choose_rails(devices.read_ports(sysfs), nodes, options, seat)
-    home, *other_homes = {rail.port.place.numa_node for rail in rails}
+    home, *other_homes = {rail.port.location.numa_node for rail in rails}
     if options.numa_bind and len(nodes) > 1 and home in nodes and not other_homes:
         cpus = nodes[home].cpus.intersection(seat.cpus)
         if cpus:  # a rank that may not run there is better off with its own node's memory
@@ -60,7 +60,7 @@ def open_transport(
     gpu_pci: str | None = None,
 ) -> OpenVerbs:
     """Raises VerbsUnavailable, or ResourceError if the memlock limit leaves no room."""
-    gpu = devices.read_pci_place(gpu_pci) if gpu_pci else None
+    gpu = devices.read_pci_location(gpu_pci) if gpu_pci else None
     placement = place_rank(options, Seat(local_rank, local_size, os.sched_getaffinity(0), gpu))
     rails = [(rail.port.device, rail.port.number, rail.gid.index) for rail in placement.rails]
     node = -1 if placement.numa_node is None else placement.numa_node

@@ -1,7 +1,10 @@
 """Bounded-staleness collectives over one-sided memory."""
 
-from ssp_coll._allreduce import WeakAllreduce, flush, flush_all, release, stats, weak_allreduce
-from ssp_coll._communicator import Communicator, init
+from ssp_coll._allreduce.request import Request
+from ssp_coll._api.allreduce import WeakAllreduce, flush, flush_all, release, stats, weak_allreduce
+from ssp_coll._api.communicator import Communicator, init
+from ssp_coll._api.record import record
+from ssp_coll._api.table import Table
 from ssp_coll._errors import (
     CollectiveTimeout,
     DeadlockError,
@@ -16,10 +19,7 @@ from ssp_coll._errors import (
     UnwaitedRequestWarning,
     UsageError,
 )
-from ssp_coll._probe import record
-from ssp_coll._request import Request
-from ssp_coll._stats import Stats
-from ssp_coll._table import Table
+from ssp_coll._runtime.stats import Stats
 
 __version__ = "0.1.0"
 

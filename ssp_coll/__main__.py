@@ -1,5 +1,5 @@
 """`python -m ssp_coll` is `ssp-run`."""
 
-from ssp_coll._cli import main
+from ssp_coll._tools.cli import main
 
 main(prog_name="ssp-run")

@@ -12,14 +12,14 @@ from typing import Any
 
 import click
 
-from ssp_coll import _settings
+from ssp_coll._common.settings import TRANSPORTS, load_settings
 from ssp_coll._errors import SspError, UsageError
 from ssp_coll._launchers import LAUNCHERS, LaunchOptions, choose_launcher
-from ssp_coll._launchers._output import Output, say
+from ssp_coll._launchers.output import Output, say
 
 __all__ = ["LaunchOptions", "launch", "launch_options"]
 
-_OUTER_JOB = ("SSP_RANK", "SSP_WORLD_SIZE", "SSP_RUN_BULLETIN", "SSP_RUN_RANK", "SSP_RUN_SIZE")
+_OUTER_JOB = ("SSP_RANK", "SSP_WORLD_SIZE", "SSP_RUN_LOG", "SSP_RUN_RANK", "SSP_RUN_SIZE")
 
 
 def launch(
@@ -40,11 +40,11 @@ def launch(
     added = {**_variables(options), **(env or {})}
     if options.ranks > 1 and "OMP_NUM_THREADS" not in inherited:
         added.setdefault("OMP_NUM_THREADS", "1")
-    settings = _settings.load(inherited | added)
+    settings = load_settings(inherited | added)
     if settings.topology:
-        from ssp_coll import _topology
+        from ssp_coll._plans.topology import load_topology
 
-        _topology.load(settings.topology)  # A bad file is refused once, not by every rank.
+        load_topology(settings.topology)  # A bad file is refused once, not by every rank.
     launcher = choose_launcher(options, inherited, needs_mpi=needs_mpi)(
         options, argv, inherited, added
     )
@@ -89,7 +89,7 @@ def _merge_traces(directory: Path) -> None:
         if not _rank_traces(directory):
             say(f"no rank wrote a trace to {directory}")
             return
-        from ssp_coll._trace import merge
+        from ssp_coll._runtime.trace import merge
 
         say(f"the timeline is {merge(directory)}; open it in Perfetto")
     except (SspError, OSError) as error:
@@ -103,7 +103,7 @@ _OPTIONS = (
     ),
     click.option(
         "--transport",
-        type=click.Choice(_settings.TRANSPORTS),
+        type=click.Choice(TRANSPORTS),
         default="auto",
         help="How data moves. The default picks for each pair of ranks.",
     ),

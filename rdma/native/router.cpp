@@ -60,8 +60,8 @@ Router::Router(int rank, int size, double timeout_seconds)
       arena_(std::make_shared<Arena>()),
       liveness_(timeout_seconds),
       peers_(checked_size(rank, size)) {
-  streams_.unflushed.reserve(size);
-  if (size > 1) streams_.poller.add(liveness_.timer(), kTimerTag);
+  sockets_.unflushed.reserve(size);
+  if (size > 1) sockets_.poller.add(liveness_.timer(), kTimerTag);
 }
 
 Router::~Router() {
@@ -72,7 +72,7 @@ Router::~Router() {
 
 std::pair<int, int> Router::open_shm(std::vector<int> members) {
   shm_ = std::make_unique<ShmTransport>(*arena_, rank_, std::move(members));
-  streams_.poller.add(shm_->doorbell(), kShmTag);
+  sockets_.poller.add(shm_->doorbell(), kShmTag);
   return {arena_->fd(), shm_->doorbell()};
 }
 
@@ -86,17 +86,17 @@ void Router::route_over_shm(int peer, Descriptor arena, Descriptor doorbell) {
 void Router::route_over_verbs(std::shared_ptr<Transport> verbs, const std::vector<int>& peers) {
   verbs_ = std::move(verbs);
   verbs_->attach([this](int peer, std::string_view message) {
-    stream(peer).queue(FrameKind::setup, message);
+    socket_link(peer).queue(FrameKind::setup, message);
     setup_queued_ = true;
   });
-  for (int fd : verbs_->fds()) streams_.poller.add(fd, kVerbsTag);
+  for (int fd : verbs_->fds()) sockets_.poller.add(fd, kVerbsTag);
   for (int peer : peers) other(peer).transport = verbs_.get();
 }
 
 void Router::adopt_socket(int peer, Descriptor socket) {
   Peer& route = other(peer);
   liveness_.watch(socket.get());
-  route.stream = std::make_unique<Stream>(streams_, peer, std::move(socket));
+  route.socket_link = std::make_unique<SocketLink>(sockets_, peer, std::move(socket));
   uses_tcp_ |= route.transport == nullptr;
 }
 
@@ -106,8 +106,8 @@ Router::Peer& Router::other(int peer) {
                        " has no peer " + std::to_string(peer));
 }
 
-Stream& Router::stream(int peer) {
-  if (const auto& found = other(peer).stream) return *found;
+SocketLink& Router::socket_link(int peer) {
+  if (const auto& found = other(peer).socket_link) return *found;
   throw TransportError("rank " + std::to_string(peer) + " is not connected");
 }
 
@@ -132,26 +132,26 @@ std::shared_ptr<Region> Router::enroll_device(std::shared_ptr<std::byte> memory,
   }
 }
 
-// A closed stream drops what it is given, which is all that is left to do without a fabric.
+// A closed socket drops what it is given, which is all that is left to do without a fabric.
 Link& Router::link(int peer) {
   Transport* transport = other(peer).transport;
-  return transport && is_open() ? transport->link(peer) : stream(peer);
+  return transport && is_open() ? transport->link(peer) : socket_link(peer);
 }
 
 void Router::send_control(int peer, std::string_view message) {
-  stream(peer).queue(FrameKind::control, message);
+  socket_link(peer).queue(FrameKind::control, message);
 }
 
 void Router::flush() {
   if (!is_open()) return;
   if (shm_) shm_->flush();
   if (verbs_) verbs_->flush();
-  flush_streams();
+  flush_sockets();
 }
 
-void Router::flush_streams() {
-  for (Stream* stream : streams_.unflushed) stream->flush();
-  streams_.unflushed.clear();
+void Router::flush_sockets() {
+  for (SocketLink* socket_link : sockets_.unflushed) socket_link->flush();
+  sockets_.unflushed.clear();
   setup_queued_ = false;
 }
 
@@ -170,7 +170,7 @@ bool Router::poll_events(Receiver& receiver) {
 bool Router::serve_descriptors(Receiver& receiver, bool sockets_only) {
   Poller::Events events;
   bool progress = false;
-  for (int index = 0, count = streams_.poller.ready(events); index < count; ++index) {
+  for (int index = 0, count = sockets_.poller.ready(events); index < count; ++index) {
     const int tag = events[index].data.fd;
     if (tag >= 0) {
       serve_socket(tag, events[index].events, receiver);
@@ -182,19 +182,19 @@ bool Router::serve_descriptors(Receiver& receiver, bool sockets_only) {
     }
   }
   // The caller knows nothing of these messages, so it has no reason to flush.
-  if (setup_queued_) flush_streams();
+  if (setup_queued_) flush_sockets();
   return progress;
 }
 
 void Router::serve_socket(int peer, uint32_t events, Receiver& receiver) {
-  Stream& stream = *peers_[peer].stream;
-  if (stream.socket() < 0) return;
-  if (events & EPOLLOUT) stream.send();
+  SocketLink& socket_link = *peers_[peer].socket_link;
+  if (socket_link.socket() < 0) return;
+  if (events & EPOLLOUT) socket_link.send();
   if (events == EPOLLOUT) return;
   Delivery delivery(*this, peer, receiver);
   std::optional<std::string> end;
   try {
-    end = stream.receive(delivery);
+    end = socket_link.receive(delivery);
   } catch (const std::runtime_error& error) {
     end = error.what();
     receiver.on_fault(peer, *end);
@@ -205,21 +205,21 @@ void Router::serve_socket(int peer, uint32_t events, Receiver& receiver) {
 void Router::look_for_cut_links(Receiver& receiver) {
   liveness_.acknowledge();
   for (int peer = 0; peer < size(); ++peer) {
-    const auto& stream = peers_[peer].stream;
-    if (!stream || stream->socket() < 0) continue;
-    const std::string reason = liveness_.diagnose(stream->socket());
+    const auto& socket_link = peers_[peer].socket_link;
+    if (!socket_link || socket_link->socket() < 0) continue;
+    const std::string reason = liveness_.diagnose(socket_link->socket());
     if (reason.empty()) continue;
-    for (uint64_t before = ~streams_.bytes_received; before != streams_.bytes_received;) {
-      before = streams_.bytes_received;
+    for (uint64_t before = ~sockets_.bytes_received; before != sockets_.bytes_received;) {
+      before = sockets_.bytes_received;
       serve_socket(peer, EPOLLIN, receiver);
     }
-    if (stream->socket() >= 0) disconnect(peer, reason, receiver);
+    if (socket_link->socket() >= 0) disconnect(peer, reason, receiver);
   }
 }
 
 void Router::disconnect(int peer, const std::string& reason, Receiver& receiver) {
   Peer& route = peers_[peer];
-  route.stream->close();
+  route.socket_link->close();
   if (route.transport) {
     route.transport->poll(receiver);  // its last notices come before the news of its end
     route.transport->abandon(peer);
@@ -235,16 +235,17 @@ bool Router::arm(Wake level) {
 }
 
 bool Router::control_drained() const {
-  return std::none_of(peers_.begin(), peers_.end(),
-                      [](const Peer& peer) { return peer.stream && peer.stream->has_control(); });
+  return std::none_of(peers_.begin(), peers_.end(), [](const Peer& peer) {
+    return peer.socket_link && peer.socket_link->has_control();
+  });
 }
 
 Counters Router::counters() const {
-  Counters counters{{"tcp.sends", streams_.sends},
-                    {"tcp.receives", streams_.receives},
-                    {"tcp.bytes_sent", streams_.bytes_sent},
-                    {"tcp.bytes_sent_uncopied", streams_.bytes_sent_uncopied},
-                    {"tcp.bytes_received", streams_.bytes_received},
+  Counters counters{{"tcp.sends", sockets_.sends},
+                    {"tcp.receives", sockets_.receives},
+                    {"tcp.bytes_sent", sockets_.bytes_sent},
+                    {"tcp.bytes_sent_uncopied", sockets_.bytes_sent_uncopied},
+                    {"tcp.bytes_received", sockets_.bytes_received},
                     {"tcp.discarded_writes", discarded_writes_}};
   arena_->add_counters(counters);
   if (shm_) shm_->add_counters(counters);
@@ -257,12 +258,12 @@ void Router::close() {
   closed_ = true;
   arena_->close();
   for (Peer& peer : peers_) {
-    if (peer.stream) peer.stream->close();
+    if (peer.socket_link) peer.socket_link->close();
   }
   if (shm_) shm_->close();
   if (verbs_) verbs_->close();
   liveness_.close();
-  streams_.poller.close();
+  sockets_.poller.close();
 }
 
 }  // namespace rdma

@@ -3,7 +3,7 @@
 
 #include "rdma/native/liveness.hpp"
 #include "rdma/native/shm.hpp"
-#include "rdma/native/stream.hpp"
+#include "rdma/native/socket_link.hpp"
 
 namespace rdma {
 
@@ -31,7 +31,7 @@ class Router final : public Fabric {
   bool poll(Receiver&) override;
   bool poll_events(Receiver&) override;
   bool arm(Wake) override;
-  int fd() const override { return streams_.poller.fd(); }
+  int fd() const override { return sockets_.poller.fd(); }
   bool control_drained() const override;
   Counters counters() const override;
   void close() override;
@@ -39,14 +39,14 @@ class Router final : public Fabric {
  private:
   class Delivery;
   struct Peer {
-    std::unique_ptr<Stream> stream;
+    std::unique_ptr<SocketLink> socket_link;
     Transport* transport = nullptr;  // null on tcp
   };
 
   bool is_open() const { return !closed_ && !birthplace_.forked(); }
   Peer& other(int peer);
-  Stream& stream(int peer);
-  void flush_streams();
+  SocketLink& socket_link(int peer);
+  void flush_sockets();
   bool serve_descriptors(Receiver&, bool sockets_only);
   void serve_socket(int peer, uint32_t events, Receiver&);
   void look_for_cut_links(Receiver&);
@@ -55,7 +55,7 @@ class Router final : public Fabric {
   const Birthplace birthplace_;
   const int rank_;
   const std::shared_ptr<Arena> arena_;
-  StreamGroup streams_;
+  SocketGroup sockets_;
   Liveness liveness_;
   std::vector<Peer> peers_;
   std::unique_ptr<ShmTransport> shm_;

@@ -11,10 +11,10 @@ from statistics import mean, median
 from timed import open_collective, seconds_per_call
 
 import ssp_coll
-from ssp_coll._plans import Layout, choose_algorithm
-from ssp_coll._simulator.report import align
-from ssp_coll._simulator.timing import Machine, call_cost, simulate
-from ssp_coll._simulator.traffic import Traffic, trace
+from ssp_coll._plans import RankMap, choose_algorithm
+from ssp_coll._tools.simulator.report import align
+from ssp_coll._tools.simulator.timing import Machine, call_cost, simulate
+from ssp_coll._tools.simulator.traffic import Traffic, trace
 from ssp_coll.experiments import Straggler
 
 NBYTES = 64 << 10
@@ -26,9 +26,9 @@ TOLERANCE = 0.15
 
 
 def traffic(size: int, nbytes: int, stale: bool) -> Traffic:
-    layout = Layout((0,) * size)
-    algorithm = choose_algorithm(nbytes, layout, stale=stale, shared_memory=True)
-    return trace(algorithm, layout, nbytes // 4, stale=stale)
+    rank_map = RankMap((0,) * size)
+    algorithm = choose_algorithm(nbytes, rank_map, stale=stale, shared_memory=True)
+    return trace(algorithm, rank_map, nbytes // 4, stale=stale)
 
 
 def sleep_overrun() -> float:

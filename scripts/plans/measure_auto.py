@@ -8,7 +8,7 @@ from timed import open_collective, seconds_per_call
 
 import ssp_coll
 from ssp_coll._plans import ALGORITHMS
-from ssp_coll._simulator.report import align, format_bytes
+from ssp_coll._tools.simulator.report import align, format_bytes
 
 SIZES = (8, 4 << 10, 64 << 10, 512 << 10, 4 << 20)
 ROUNDS = 5

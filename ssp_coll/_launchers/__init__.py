@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ssp_coll._errors import UsageError
-from ssp_coll._launchers._base import LAUNCHERS, Launcher, LaunchOptions
-from ssp_coll._launchers._local import Local
-from ssp_coll._launchers._mpiexec import Mpiexec, find_mpiexec
-from ssp_coll._launchers._srun import Srun, owns_allocation
+from ssp_coll._launchers.base import LAUNCHERS, Launcher, LaunchOptions
+from ssp_coll._launchers.local import Local
+from ssp_coll._launchers.mpiexec import Mpiexec, find_mpiexec
+from ssp_coll._launchers.srun import Srun, owns_allocation
 
 __all__ = ["LAUNCHERS", "LaunchOptions", "choose_launcher"]
 

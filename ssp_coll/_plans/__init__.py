@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from ssp_coll._plans import direct, halving_doubling, hierarchical, hypercube, ring, shard
 from ssp_coll._plans.auto import choose_algorithm
-from ssp_coll._plans.layout import Layout
 from ssp_coll._plans.model import OWN, Node, Segment
+from ssp_coll._plans.rank_map import RankMap
 
-__all__ = ["ALGORITHMS", "OWN", "Layout", "Node", "Segment", "choose_algorithm", "program"]
+__all__ = ["ALGORITHMS", "OWN", "Node", "RankMap", "Segment", "choose_algorithm", "program"]
 
 _BUILDERS = {
     "direct": direct.build,
@@ -20,6 +20,8 @@ _BUILDERS = {
 ALGORITHMS = tuple(_BUILDERS)
 
 
-def program(algorithm: str, rank: int, layout: Layout, count: int, *, stale: bool) -> list[Segment]:
+def program(
+    algorithm: str, rank: int, rank_map: RankMap, count: int, *, stale: bool
+) -> list[Segment]:
     """One rank's part of the plan for an array of `count` elements."""
-    return _BUILDERS[algorithm](rank, layout, count, stale)
+    return _BUILDERS[algorithm](rank, rank_map, count, stale)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ssp_coll._plans.layout import Layout
+from ssp_coll._plans.rank_map import RankMap
 
 _ONE_CLOCK_BYTES = 64 << 10  # up to here, a result must have one clock per rank
 _DIRECT_SHM_RANKS = 16
@@ -12,9 +12,9 @@ _STALE_STAR_RANKS = 8
 _STAR_RANKS = 32
 
 
-def choose_algorithm(nbytes: int, layout: Layout, *, stale: bool, shared_memory: bool) -> str:
+def choose_algorithm(nbytes: int, rank_map: RankMap, *, stale: bool, shared_memory: bool) -> str:
     """Picks from what all ranks agree on. `shared_memory`: ranks of one host use `shm`."""
-    size, hosts = layout.size, len(layout.members)
+    size, hosts = rank_map.size, len(rank_map.ranks_by_host)
     in_place = shared_memory and hosts == 1
     if size <= 2 or (stale and in_place and size <= _STALE_STAR_RANKS):
         return "direct"
@@ -22,7 +22,7 @@ def choose_algorithm(nbytes: int, layout: Layout, *, stale: bool, shared_memory:
         few = size <= (_DIRECT_SHM_RANKS if in_place else _DIRECT_NETWORK_RANKS)
         cheap = (stale and in_place) or (size - 1) * nbytes <= _DIRECT_BYTES
         return "direct" if few and cheap else "hypercube"
-    is_cube = size.bit_count() == 1 and len(set(map(len, layout.members))) == 1
+    is_cube = size.bit_count() == 1 and len(set(map(len, rank_map.ranks_by_host))) == 1
     if stale and size > _STALE_STAR_RANKS and is_cube:
         return "halving_doubling"
     if shared_memory and 1 < hosts < size:

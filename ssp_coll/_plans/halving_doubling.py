@@ -7,15 +7,15 @@ not.
 
 from __future__ import annotations
 
-from ssp_coll._plans.layout import Layout
 from ssp_coll._plans.model import Segment
 from ssp_coll._plans.placement import cube_order
+from ssp_coll._plans.rank_map import RankMap
 from ssp_coll._plans.tree import Family, forest
 
 
-def build(rank: int, layout: Layout, count: int, stale: bool) -> list[Segment]:
-    size = layout.size
-    order = cube_order(layout)
+def build(rank: int, rank_map: RankMap, count: int, stale: bool) -> list[Segment]:
+    size = rank_map.size
+    order = cube_order(rank_map)
     position = order.index(rank)
     is_cube = size.bit_count() == 1
 

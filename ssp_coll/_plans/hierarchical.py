@@ -6,16 +6,16 @@ leads its host in lane i, which spreads the work and keeps traffic between like-
 
 from __future__ import annotations
 
-from ssp_coll._plans.layout import Layout
 from ssp_coll._plans.model import Segment
+from ssp_coll._plans.rank_map import RankMap
 from ssp_coll._plans.tree import Family, forest
 
 
-def build(rank: int, layout: Layout, count: int, stale: bool) -> list[Segment]:
-    hosts = layout.members
-    home = layout.hosts[rank]
+def build(rank: int, rank_map: RankMap, count: int, stale: bool) -> list[Segment]:
+    hosts = rank_map.ranks_by_host
+    home = rank_map.hosts[rank]
     housemates = [peer for peer in hosts[home] if peer != rank]
-    lanes = -(-layout.size // len(hosts))
+    lanes = -(-rank_map.size // len(hosts))
 
     def family(tree: int) -> Family:
         lane, server = divmod(tree, len(hosts))

@@ -5,15 +5,15 @@ Beyond the largest power of two, a rank is the guest of its neighbour, which sta
 
 from __future__ import annotations
 
-from ssp_coll._plans.layout import Layout
 from ssp_coll._plans.model import OWN, Node, Segment, local
 from ssp_coll._plans.placement import cube_order
+from ssp_coll._plans.rank_map import RankMap
 
 
-def build(rank: int, layout: Layout, count: int, stale: bool) -> list[Segment]:
-    order = cube_order(layout)
-    dimensions = layout.size.bit_length() - 1
-    paired = 2 * (layout.size - (1 << dimensions))
+def build(rank: int, rank_map: RankMap, count: int, stale: bool) -> list[Segment]:
+    order = cube_order(rank_map)
+    dimensions = rank_map.size.bit_length() - 1
+    paired = 2 * (rank_map.size - (1 << dimensions))
     position = order.index(rank)
     if position < paired and position % 2:
         stand_in = order[position - 1]

@@ -6,15 +6,15 @@ chain in its middle uses both directions at once, which halves the steps of a on
 
 from __future__ import annotations
 
-from ssp_coll._plans.layout import Layout
 from ssp_coll._plans.model import Segment
 from ssp_coll._plans.placement import nearby_order
+from ssp_coll._plans.rank_map import RankMap
 from ssp_coll._plans.tree import Family, forest
 
 
-def build(rank: int, layout: Layout, count: int, stale: bool) -> list[Segment]:
-    size = layout.size
-    order = nearby_order(layout)
+def build(rank: int, rank_map: RankMap, count: int, stale: bool) -> list[Segment]:
+    size = rank_map.size
+    order = nearby_order(rank_map)
     position = order.index(rank)
     before, after = order[position - 1], order[(position + 1) % size]
     middle = (size - 1) // 2

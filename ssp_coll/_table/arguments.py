@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from ssp_coll import _arrays
-from ssp_coll._arrays import Array, Kind, View
+from ssp_coll._arrays import views
+from ssp_coll._arrays.devices import HOST
+from ssp_coll._arrays.dtypes import DTYPES, check_dtype, storage_dtype
+from ssp_coll._arrays.views import Array, Kind, View
+from ssp_coll._common.checks import check_integer, check_staleness
 from ssp_coll._errors import UsageError
-from ssp_coll._places import HOST
-from ssp_coll._signature import DTYPES, check_dtype, check_integer, check_staleness
 
 _MAX_ROW_BYTES = 1 << 20
 _MAX_TABLE_BYTES = 1 << 56
@@ -29,7 +30,7 @@ class Form(NamedTuple):
 
     @property
     def storage(self) -> np.dtype[Any]:
-        return _arrays.storage_dtype(self.dtype)
+        return storage_dtype(self.dtype)
 
     @property
     def delta_dtype(self) -> np.dtype[Any]:
@@ -134,7 +135,7 @@ def result(ids: Array, kind: Kind, out: Any, form: Form) -> tuple[Array, Callabl
     staged = np.empty(shape, form.storage)
 
     def copy_out() -> Any:
-        given.kind.place.assign(array, staged)
+        given.kind.device.assign(array, staged)
         return out
 
     return staged, copy_out
@@ -156,5 +157,5 @@ def _take(value: Any, argument: str) -> View:
 def _view(value: Any, argument: str) -> View:
     # NumPy takes longer to name a dtype than a small call takes in all.
     if type(value) is np.ndarray and (name := _NAMES.get(value.dtype)):
-        return View(value, name, _arrays.NUMPY)
-    return _arrays.view(value, argument)
+        return View(value, name, views.NUMPY)
+    return views.view(value, argument)

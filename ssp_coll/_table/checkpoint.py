@@ -13,11 +13,11 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import Any
 
+from ssp_coll._common.wording import list_ranks
 from ssp_coll._errors import SspError, UsageError
-from ssp_coll._member import list_ranks
 from ssp_coll._table import file
 from ssp_coll._table.arguments import widen
-from ssp_coll._table.member import TableMember
+from ssp_coll._table.state import TableState
 
 _LONGEST_SILENCE_SECONDS = 1.0
 _MAX_REASON_LENGTH = 1000
@@ -28,54 +28,54 @@ _Steps = Generator[bool, None, None]
 """The file's work. After each bounded step it says whether the table has been changed."""
 
 
-def save(member: TableMember, path: Any) -> None:
+def save(state: TableState, path: Any) -> None:
     def steps(path: str) -> _Steps:
-        with closing(file.write(path, member.form)) as chunks:
+        with closing(file.write(path, state.form)) as chunks:
             for ids, rows in chunks:
-                member.get(ids, rows, bulk=True)
+                state.get(ids, rows, bulk=True)
                 yield False
 
-    _run(member, "save", path, steps)
+    _run(state, "save", path, steps)
 
 
-def load(member: TableMember, path: Any) -> None:
+def load(state: TableState, path: Any) -> None:
     def steps(path: str) -> _Steps:
         with file.open_to_read(path) as opened:
             # There is no room for a second copy, so the file is first read only to check it.
-            for _ in file.read(opened, member.form):
+            for _ in file.read(opened, state.form):
                 yield False
-            for ids, rows in file.read(opened, member.form):
-                member.assign(ids, widen(rows, member.form.dtype))
+            for ids, rows in file.read(opened, state.form):
+                state.assign(ids, widen(rows, state.form.dtype))
                 yield True
 
-    _run(member, "load", path, steps)
+    _run(state, "load", path, steps)
 
 
-def _run(member: TableMember, what: str, given: Any, steps: Callable[[str], _Steps]) -> None:
+def _run(state: TableState, what: str, given: Any, steps: Callable[[str], _Steps]) -> None:
     path = _check_path(given)
-    worker = _meet(member, what, path)
+    worker = _meet(state, what, path)
     try:
-        if worker == member.session.rank:
-            remark = _work(member, what, steps(path))
-            member.flush(what, remark)
+        if worker == state.session.rank:
+            remark = _work(state, what, steps(path))
+            state.flush(what, remark)
         else:
             remark = _BUSY
             while remark == _BUSY:
-                said = member.flush(what)
+                said = state.flush(what)
                 remark = said[worker][1] if worker in said else f"{_BROKEN} the rank gave up"
     except BaseException as error:
-        member.spoil(error)
+        state.poison(error)
         raise
 
     verdict, _, reason = remark.partition(" ")
-    message = f"Cannot {what} table {member.label} with {path!r} on {member.session.who(worker)}: "
+    message = f"Cannot {what} table {state.label} with {path!r} on {state.session.who(worker)}: "
     if verdict == _REFUSED:
         fix = "Check the path, its permissions and the free space." if what == "save" else ""
         raise UsageError(message + reason, code="E108", ranks=[worker], fix=fix)
     if verdict == _BROKEN:
         fix = "Close the table on every rank, make it again, and load a checkpoint."
         failure = SspError(message + reason, code="E108", ranks=[worker], fix=fix)
-        member.spoil(failure)
+        state.poison(failure)
         raise failure
 
 
@@ -90,15 +90,15 @@ def _check_path(given: Any) -> str:
     return path
 
 
-def _meet(member: TableMember, what: str, path: str) -> int:
+def _meet(state: TableState, what: str, path: str) -> int:
     """Flushes, and returns the rank that will do the work."""
-    said = member.flush(what, hashlib.sha256(os.fsencode(path)).hexdigest())
-    own = said[member.session.rank]
+    said = state.flush(what, hashlib.sha256(os.fsencode(path)).hexdigest())
+    own = said[state.session.rank]
     if others := [rank for rank, theirs in said.items() if theirs != own]:
         theirs = said[others[0]][0]
         instead = "gave another path" if theirs == what else f"called {theirs}()"
         raise UsageError(
-            f"Rank {member.session.rank} called {what}({path!r}) on table {member.label}, but "
+            f"Rank {state.session.rank} called {what}({path!r}) on table {state.label}, but "
             f"{list_ranks(rank for rank in others if said[rank][0] == theirs)} {instead}",
             ranks=others,
             fix=f"Call {what}() on every rank, with the same path.",
@@ -106,16 +106,16 @@ def _meet(member: TableMember, what: str, path: str) -> int:
     return min(said)
 
 
-def _work(member: TableMember, what: str, steps: _Steps) -> str:
+def _work(state: TableState, what: str, steps: _Steps) -> str:
     """Returns the last remark. Those on the way show the peers progress, so none times out."""
-    silence = min(_LONGEST_SILENCE_SECONDS, member.session.timeout / 8)
+    silence = min(_LONGEST_SILENCE_SECONDS, state.session.timeout / 8)
     spoke = time.monotonic()
     changed = False
     try:
         with closing(steps):
             for changed in steps:  # noqa: B007
                 if time.monotonic() - spoke > silence:
-                    member.flush(what, _BUSY)
+                    state.flush(what, _BUSY)
                     spoke = time.monotonic()
     except SspError:  # A CollectiveTimeout is an OSError too.
         raise

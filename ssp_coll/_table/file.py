@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import secrets
-import shutil
 import struct
 import zlib
 from collections.abc import Generator, Iterator
@@ -14,7 +11,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ssp_coll._arrays import Array
+from ssp_coll._arrays.views import Array
+from ssp_coll._common.files import replacing
 from ssp_coll._table.arguments import Form
 
 FORMAT_VERSION = 1
@@ -39,29 +37,19 @@ def chunks(form: Form) -> Iterator[tuple[Array, Array]]:
 
 def write(path: str, form: Form) -> Generator[tuple[Array, Array], None, None]:
     """Yields `chunks` to be filled. Whatever is at `path` stays unless this runs to its end."""
-    target = Path(os.path.realpath(path))
+    target = Path(path)
     if target.exists():
         _check_regular(target)
-    unfinished = target.with_name(f".ssp-{secrets.token_hex(8)}.part")
-    try:
-        with unfinished.open("xb") as file:
-            with contextlib.suppress(OSError):
-                shutil.copymode(target, unfinished)
-            header = _START.pack(_MAGIC, FORMAT_VERSION)
-            header += _SHAPE.pack(form.dtype.encode(), form.rows, form.cols)
-            file.write(header + _CHECKSUM.pack(zlib.crc32(header)))
-            checksum = 0
-            for ids, rows in chunks(form):
-                yield ids, rows
-                file.write(rows.data)
-                checksum = zlib.crc32(rows.data, checksum)
-            file.write(_CHECKSUM.pack(checksum))
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(target)
-    finally:
-        unfinished.unlink(missing_ok=True)
-    _sync_folder(target.parent)
+    with replacing(target) as file:
+        header = _START.pack(_MAGIC, FORMAT_VERSION)
+        header += _SHAPE.pack(form.dtype.encode(), form.rows, form.cols)
+        file.write(header + _CHECKSUM.pack(zlib.crc32(header)))
+        checksum = 0
+        for ids, rows in chunks(form):
+            yield ids, rows
+            file.write(rows.data)
+            checksum = zlib.crc32(rows.data, checksum)
+        file.write(_CHECKSUM.pack(checksum))
 
 
 def open_to_read(path: str) -> BinaryIO:
@@ -110,13 +98,3 @@ def _check_regular(path: Path) -> None:
     path.stat()
     if not path.is_file():
         raise BadFileError("it is a directory" if path.is_dir() else "it is not a regular file")
-
-
-def _sync_folder(folder: Path) -> None:
-    """Makes the rename last through a power cut, on the file systems that can."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ssp_coll import _arrays, _engine
-from ssp_coll._arrays import Array
-from ssp_coll._places import HOST
-from ssp_coll._signature import DTYPES
+from ssp_coll import _engine
+from ssp_coll._arrays import views
+from ssp_coll._arrays.devices import HOST
+from ssp_coll._arrays.dtypes import DTYPES
+from ssp_coll._arrays.views import Array
 from ssp_coll._table.arguments import Form, row_values
 
 
@@ -37,7 +38,7 @@ class Shard:
         return ids
 
     def view(self) -> Array:
-        view: Array = _arrays.NUMPY.wrap(self.stored[...], self._form.dtype)
+        view: Array = views.NUMPY.wrap(self.stored[...], self._form.dtype)
         view.flags.writeable = False
         return view
 

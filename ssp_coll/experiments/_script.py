@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ssp_coll import _probe
+from ssp_coll._runtime import observer
+from ssp_coll.experiments import _probe
 from ssp_coll.experiments._model import Goal, Outcome, Point, RankTime, Setting
 from ssp_coll.experiments._sweep import divergence_advice
 from ssp_coll.launch import LaunchOptions, launch
@@ -46,6 +47,7 @@ def run_script(
             "maximize": goal.maximize,
         }
         env = {
+            observer.VARIABLE: f"{_probe.__name__}:from_environment",
             _probe.ENVIRONMENT_VARIABLE: json.dumps(run),
             "SSP_LATENCY_MS": str(setting.latency_ms),
         }

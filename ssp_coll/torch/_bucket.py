@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ssp_coll._allreduce import WeakAllreduce
+from ssp_coll._api.allreduce import WeakAllreduce
 from ssp_coll._errors import UsageError
 
 _BUCKET_BYTES = 16 << 20

@@ -9,13 +9,13 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ssp_coll._allreduce import release, weak_allreduce
-from ssp_coll._communicator import Communicator, session_of
+from ssp_coll._allreduce.signature import make_signature
+from ssp_coll._api.allreduce import release, weak_allreduce
+from ssp_coll._api.communicator import Communicator, session_of
+from ssp_coll._common.wording import list_ranks
 from ssp_coll._errors import MismatchError, UsageError
-from ssp_coll._member import list_ranks
-from ssp_coll._session import Session
-from ssp_coll._signature import make_signature
-from ssp_coll._stats import Stats
+from ssp_coll._runtime.session import Session
+from ssp_coll._runtime.stats import Stats
 from ssp_coll.torch._bucket import UPDATE_DTYPES, Bucket, partition
 
 _wrapped_so_far: WeakKeyDictionary[Session, int] = WeakKeyDictionary()
@@ -88,7 +88,7 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """
         self._adopt_parameters()
         # All at once: a rank that still steps needs every bucket.
-        requests = {b.name: b.allreduce._stream.start_flush(one_name=True) for b in self._buckets}
+        requests = {b.name: b.allreduce._state.start_flush(one_name=True) for b in self._buckets}
         self._end_round({name: request.wait() for name, request in requests.items()})
 
     def close(self) -> None:

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ssp_coll._bench.config import format_size, parse_size
-from ssp_coll._bench.schedule import ideal_seconds
-from ssp_coll._bench.values import Values
+from ssp_coll._tools.bench.config import format_size, parse_size
+from ssp_coll._tools.bench.schedule import ideal_seconds
+from ssp_coll._tools.bench.values import Values
 
 
 @pytest.mark.parametrize(("staleness", "seconds"), [(0, 16), (1, 12), (2, 12)])

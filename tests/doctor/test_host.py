@@ -9,10 +9,10 @@ import pytest
 from rdma.device_choice import Rail, choose_gid
 from rdma.devices import SYSFS, read_ports
 from rdma.verbs_options import VerbsOptions
-from ssp_coll._doctor import host as host_checks
-from ssp_coll._doctor.report import make_report, render
-from ssp_coll._doctor.verbs import check_verbs, diagnose
-from ssp_coll._settings import Settings
+from ssp_coll._common.settings import Settings
+from ssp_coll._tools.doctor import host as host_checks
+from ssp_coll._tools.doctor.report import make_report, render
+from ssp_coll._tools.doctor.verbs import check_verbs, diagnose
 from support.fake_sysfs import FakeSysfs, roce_gids
 
 OPEN_DRIVER = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  550.54.15"
@@ -27,8 +27,8 @@ def cuda_with(dmabuf):
 def sysfs(tmp_path, monkeypatch):
     # These are slow, and no matter of sysfs.
     monkeypatch.setattr(host_checks, "check_mpi", tuple)
-    monkeypatch.setattr("ssp_coll._doctor.verbs.find_pyverbs", lambda: None)
-    monkeypatch.setattr("ssp_coll._cuda.report", lambda: cuda_with(dmabuf=True))
+    monkeypatch.setattr("ssp_coll._tools.doctor.verbs.find_pyverbs", lambda: None)
+    monkeypatch.setattr("ssp_coll._arrays.cuda.report", lambda: cuda_with(dmabuf=True))
     return FakeSysfs(tmp_path / "sys")
 
 
@@ -104,12 +104,12 @@ def test_gpudirect(sysfs, driver, kernel, peermem, setting, status, words):
 
 
 def test_cuda_is_asked_only_where_there_is_a_gpu_and_can_rule_dma_buf_out(sysfs, monkeypatch):
-    monkeypatch.setattr("ssp_coll._cuda.report", pytest.fail)
+    monkeypatch.setattr("ssp_coll._arrays.cuda.report", pytest.fail)
     assert examine(sysfs, "gpu")[0]["status"] == "note"
     sysfs.add_two_sockets()
     sysfs.write("../proc/driver/nvidia/version", OPEN_DRIVER)
     sysfs.write("../proc/sys/kernel/osrelease", "6.8.0")
-    monkeypatch.setattr("ssp_coll._cuda.report", lambda: cuda_with(dmabuf=False))
+    monkeypatch.setattr("ssp_coll._arrays.cuda.report", lambda: cuda_with(dmabuf=False))
     assert not examine(sysfs, "gpudirect")[0]["facts"]["dma_buf"]
 
 

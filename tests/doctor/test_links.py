@@ -8,8 +8,8 @@ import time
 import pytest
 
 from fabric_ranks import run
-from ssp_coll._doctor.links import LinkResult, judge
-from ssp_coll._doctor.pairs import PairTester, rounds
+from ssp_coll._tools.doctor.links import LinkResult, judge
+from ssp_coll._tools.doctor.pairs import PairTester, rounds
 
 HOSTS = ["host0", "host1", "host2", "host3"]
 

@@ -53,13 +53,13 @@ def test_record_does_nothing_outside_a_sweep(tmp_path, monkeypatch):
 
 
 def test_a_step_sleeps_once_however_many_names_it_uses(tmp_path, monkeypatch):
-    from ssp_coll._probe import Probe
+    from ssp_coll.experiments._probe import Probe
 
     slept = []
     monkeypatch.setattr("time.sleep", slept.append)
     run = {"seed": 5, "straggler": "random:0.5:7", "metric": None, "maximize": False}
     probe = Probe(json.dumps(run | {"directory": str(tmp_path)}))
-    probe._join(1, 2)
+    probe.join(1, 2)
     for clock in range(1, 41):
         slept.clear()
         for name in ["first layer", "second layer"] + ["loss"] * (clock % 10 == 0):

@@ -107,7 +107,7 @@ def interrupt_a_call_that_finishes(comm, by_name):
 
 
 @pytest.mark.parametrize("by_name", [True, False])
-def test_an_interrupt_spoils_the_name_even_if_nothing_was_waited_for(by_name):
+def test_an_interrupt_poisons_the_name_even_if_nothing_was_waited_for(by_name):
     with Job(1) as job:
         [retry] = job.attempt(interrupt_a_call_that_finishes, by_name)
         assert_raised(retry, SspError, "E109")
@@ -138,7 +138,7 @@ def interrupted_at(point, call, x):
 @on_ranks(1)
 def test_no_interrupt_lets_a_retry_count_twice(comm, form):
     x = np.ones(8)[::2]  # Strided, so that the call goes through Python.
-    spoiled = []
+    poisoned = []
     for point in itertools.count():
         call = open_call(x, by_name=form == "by name")
         requests = []
@@ -148,18 +148,18 @@ def test_no_interrupt_lets_a_retry_count_twice(comm, form):
         try:
             call(x)
         except SspError as error:
-            spoiled.append(error.code)
+            poisoned.append(error.code)
         else:
             assert stats("x").calls == 2, f"counted twice after an interrupt at point {point}"
         release("x")
     for request in requests:
         request.wait()
     release("x")
-    assert set(spoiled) == {"E109"}
+    assert set(poisoned) == {"E109"}
 
 
 @on_ranks(1)
-def test_an_interrupt_between_the_names_of_flush_all_spoils_those_begun(comm):
+def test_an_interrupt_between_the_names_of_flush_all_poisons_those_begun(comm):
     first, second = (WeakAllreduce(name, 3, "f8") for name in ("first", "second"))
     with (
         mock.patch.object(second._stream, "start_flush", side_effect=KeyboardInterrupt),

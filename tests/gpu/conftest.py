@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 
 from gpu.double import build
-from ssp_coll import _cuda
+from ssp_coll._arrays import cuda
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def any_gpu(request):
     """Runs a test on the double, and on a real GPU that the ranks share."""
     if request.param == "double":
         request.getfixturevalue("cuda_double")()
-    elif problem := _cuda.report()["problem"]:
+    elif problem := cuda.report()["problem"]:
         pytest.skip(f"no GPU: {problem}")
     elif not importlib.util.find_spec("cupy"):
         pytest.skip("CuPy is not installed")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ssp_coll
-from ssp_coll import _ending
+from ssp_coll._runtime import shutdown
 from support.faults import die, wait_until
 from support.ranks import Job
 
@@ -38,7 +38,7 @@ def given_up_by_closing(comm):
 
 def stop_waiting_for_goodbyes(comm):
     wait_until(lambda: 1 in comm._session.driver.ended())
-    _ending._GOODBYE_SECONDS = 0.05
+    shutdown._GOODBYE_SECONDS = 0.05
 
 
 @pytest.fixture

@@ -6,8 +6,9 @@ import pytest
 
 from gpu.double.build import nvidia_file
 from ssp_coll import UsageError
-from ssp_coll._cuda import kernels
-from ssp_coll._signature import DTYPES, make_signature
+from ssp_coll._allreduce import kernels
+from ssp_coll._allreduce.signature import make_signature
+from ssp_coll._arrays.dtypes import DTYPES
 from ssp_mf._devices import KERNEL
 
 

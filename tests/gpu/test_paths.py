@@ -115,4 +115,4 @@ def test_host_arrays_never_touch_cuda():
 def test_asking_for_a_gpu_without_cupy(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(ssp_coll.UsageError, match=r"need CuPy.*\[cuda12\]"):
-        ssp_coll._cuda.require_gpu()
+        ssp_coll._arrays.cuda.require_gpu()

@@ -21,12 +21,13 @@ PATIENCE = 60
 _PRELUDE = """\
 import json, os, signal, sys, time
 import ssp_coll
-from ssp_coll import _job, _settings
+from ssp_coll import _bootstrap
+from ssp_coll._common.settings import load_settings
 
 RANK = int(os.environ.get("SSP_RANK", os.environ.get("RANK", -1)))
 
 def join(timeout=600, comm=None):
-    return _job.join(comm, timeout=timeout, settings=_settings.load())
+    return _bootstrap.join(comm, timeout=timeout, settings=load_settings())
 
 def report(**values):
     os.write(1, f"REPORT{json.dumps(values)}\\n".encode())

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from ssp_coll._catalogue import CATALOGUE
-from ssp_coll._cli import main
-from ssp_coll._cli.explain import errors_page
-from ssp_coll._launchers import _mpiexec
-from ssp_coll._launchers._base import place_ranks
+from ssp_coll._errors.catalogue import CATALOGUE
+from ssp_coll._launchers import mpiexec as _mpiexec
+from ssp_coll._launchers.base import place_ranks
+from ssp_coll._tools.cli import main
+from ssp_coll._tools.cli.explain import errors_page
 from ssp_coll.launch import LaunchOptions, launch
 
 
@@ -148,4 +148,6 @@ def test_explain_knows_every_code(ssp_run):
 
 def test_the_errors_page_is_current():
     page = Path(__file__).parents[2] / "docs" / "errors.md"
-    assert page.read_text() == errors_page(), "python -m ssp_coll._cli.explain > docs/errors.md"
+    assert page.read_text() == errors_page(), (
+        "python -m ssp_coll._tools.cli.explain > docs/errors.md"
+    )

@@ -8,7 +8,7 @@ import pytest
 from launch.jobs import finish
 from launch.namespaces import hosts
 from ssp_coll import UsageError
-from ssp_coll._job._network import Address, choose_addresses
+from ssp_coll._bootstrap.network import Address, choose_addresses
 from support.manual_job import rank_environments
 
 PORT = 29400

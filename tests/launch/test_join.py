@@ -100,11 +100,11 @@ def test_a_rank_that_never_comes_is_named(jobs, absent):
 
 @pytest.mark.parametrize(
     ("victim", "step"),
-    [(0, "_close_door"), (2, "_hear_chair"), (1, "_absent"), (3, "_close_door")],
+    [(0, "_close_listener"), (2, "_hear_chair"), (1, "_absent"), (3, "_close_listener")],
 )
 def test_a_death_at_each_step_of_set_up_is_blamed_on_the_dead(jobs, victim, step):
     body = f"""
-        from ssp_coll._job._mesh import MeshBuilder
+        from ssp_coll._bootstrap.mesh import MeshBuilder
         if RANK == {victim}:
             MeshBuilder.{step} = lambda self: os._exit(0)
         mark(f"up{{RANK}}")
@@ -120,10 +120,10 @@ def test_a_death_at_each_step_of_set_up_is_blamed_on_the_dead(jobs, victim, step
 def test_allgather_blames_the_dead_rank_and_not_one_that_left_because_of_it(jobs):
     # Rank 2 answers only rank 0 before it dies. Rank 1 then leaves, and rank 0 reads it first.
     body = """
-        from ssp_coll._job._links import Link
+        from ssp_coll._bootstrap.messages import MessageSocket
         job = join()
         if RANK == 2:
-            Link(job.sockets[0]).send(None)
+            MessageSocket(job.sockets[0]).send(None)
             os._exit(0)
         if RANK == 0:
             job.allgather(None)

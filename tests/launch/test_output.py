@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from ssp_coll._launchers._output import LabelledStream, LastWords, Output
+from ssp_coll._launchers.output import LabelledStream, LastWords, Output
 
 
 @contextlib.contextmanager

@@ -4,12 +4,13 @@ from pathlib import Path
 import pytest
 
 from rdma.verbs_options import VerbsOptions
-from ssp_coll import UsageError, _settings
-from ssp_coll._job import _origin
+from ssp_coll import UsageError
+from ssp_coll._bootstrap import origin
+from ssp_coll._common.settings import VARIABLES, load_settings
 
 
 def test_unset_and_empty_variables_give_the_defaults():
-    assert _settings.load(dict.fromkeys(_settings.VARIABLES, "")) == _settings.Settings()
+    assert load_settings(dict.fromkeys(VARIABLES, "")) == _settings.Settings()
 
 
 def test_every_variable_is_read():
@@ -17,9 +18,9 @@ def test_every_variable_is_read():
         GPUDIRECT=off IB_DEVICE=a,b IB_PORT=2 IB_GID_INDEX=0 IB_SL=3 IB_TRAFFIC_CLASS=106 IB_QPS=4
         IB_INLINE=0 IB_SIGNAL_EVERY=5 IB_POLL_BATCH=6 NUMA_BIND=0"""
     environ = dict(f"SSP_{pair}".split("=") for pair in text.split())
-    assert set(environ) == set(_settings.VARIABLES)
+    assert set(environ) == set(VARIABLES)
     verbs = VerbsOptions(("a", "b"), 2, 0, 3, 106, 4, False, 5, 6, False)
-    assert _settings.load(environ) == _settings.Settings(
+    assert load_settings(environ) == _settings.Settings(
         "tcp", 1.5, "ib0", Path("/t.toml"), Path.cwd() / "out", 2.0, "off", verbs
     )
 
@@ -32,7 +33,7 @@ def test_every_variable_is_read():
 def test_a_bad_value_is_refused_by_name(setting):
     name, value = f"SSP_{setting}".split("=")
     with pytest.raises(UsageError, match=re.escape(f"[E107] {name}={value!r}")):
-        _settings.load({name: value})
+        load_settings({name: value})
 
 
 PLACE = {"SSP_RANK": "1", "SSP_WORLD_SIZE": "2"}
@@ -54,9 +55,9 @@ PLACE = {"SSP_RANK": "1", "SSP_WORLD_SIZE": "2"}
 )
 def test_an_incomplete_job_never_runs_as_lone_ranks(environ, complaint):
     with pytest.raises(UsageError, match=complaint):
-        _origin.find(environ).rendezvous(0, 1.0)
+        origin.find(environ).rendezvous(0, 1.0)
 
 
 def test_every_variable_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text()
-    assert [name for name in _settings.VARIABLES if f"`{name}`" not in page] == []
+    assert [name for name in VARIABLES if f"`{name}`" not in page] == []

@@ -7,7 +7,7 @@ import socket
 from pathlib import Path
 
 from launch.jobs import JOIN_TWICE, PATIENCE, assert_one_job, finish, wait_until
-from ssp_coll._job._handshake import MAGIC, MAX_STRANGERS
+from ssp_coll._bootstrap.handshake import MAGIC, MAX_STRANGERS
 from support.manual_job import free_port, rank_environments
 
 GREETING_BYTES = len(MAGIC) + 24
@@ -79,17 +79,17 @@ def test_two_jobs_on_one_host_stay_apart(jobs):
 
 def test_ssp_run_listens_on_loopback_and_shows_the_secret_nowhere(jobs):
     body = """
-        from ssp_coll._job._rendezvous import BulletinRendezvous
-        publish = BulletinRendezvous.publish
-        def spy(self, card):
-            mark("card", json.dumps([os.getpid(), card.port, card.secret]))
+        from ssp_coll._bootstrap.rendezvous import LauncherLogRendezvous
+        publish = LauncherLogRendezvous.publish
+        def spy(self, contact):
+            mark("contact", json.dumps([os.getpid(), contact.port, contact.secret]))
             await_mark("seen")
-            publish(self, card)
-        BulletinRendezvous.publish = spy
+            publish(self, contact)
+        LauncherLogRendezvous.publish = spy
         join()
     """
     launcher = jobs.launch(2, body)
-    pid, port, secret = json.loads(jobs.await_mark("card"))
+    pid, port, secret = json.loads(jobs.await_mark("contact"))
     assert f"0100007F:{port:04X} 00000000:0000 0A" in Path(f"/proc/{pid}/net/tcp").read_text()
     assert len(secret) == 64
     for process in (pid, launcher.pid):

@@ -173,7 +173,7 @@ def test_a_signal_ends_the_whole_sweep_quietly(number):
 
 def test_without_the_extra_help_works_and_mf_says_what_to_install():
     hide = "import sys; sys.modules.update(pyarrow=None, scipy=None, mpi4py=None)"
-    program = [sys.executable, "-c", f"{hide}; from ssp_coll._cli import main; main()"]
+    program = [sys.executable, "-c", f"{hide}; from ssp_coll._tools.cli import main; main()"]
     helped = subprocess.run([*program, "--help"], capture_output=True, text=True, check=True)
     assert "matrix factorizations" in helped.stdout
     refused = subprocess.run([*program, "mf", "train", "-n", "1"], capture_output=True, text=True)

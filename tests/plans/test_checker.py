@@ -2,7 +2,7 @@
 
 import pytest
 
-from ssp_coll._plans import OWN, Layout, Node, Segment, program
+from ssp_coll._plans import OWN, Node, RankMap, Segment, program
 from ssp_coll._plans.check import PlanError, check_plan
 from ssp_coll._plans.model import local
 
@@ -37,7 +37,7 @@ def test_broken_nodes(reason, stale, first, second):
 
 
 def test_equal_order_is_not_enough_if_the_grouping_differs():
-    programs = [program("direct", rank, Layout((0, 0, 0)), 5, stale=False) for rank in range(3)]
+    programs = [program("direct", rank, RankMap((0, 0, 0)), 5, stale=False) for rank in range(3)]
     programs[0][0].nodes[1:] = [Node((OWN, 1), ()), Node((local(1), 2), ())]
     with pytest.raises(PlanError, match="different orders"):
         check_plan(programs, 5, stale=False)

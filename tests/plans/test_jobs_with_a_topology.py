@@ -27,7 +27,7 @@ def check_with_hdrm(comm):
 
     cases = guarantees.cross(["halving_doubling"], (0, 2))
     guarantees.even_rounds(Trial(comm, calls=4), cases)
-    return comm.rank, hdrm_order(comm._session.layout)
+    return comm.rank, hdrm_order(comm._session.rank_map)
 
 
 def test_hdrm_moves_ranks_in_the_plan_and_leaves_their_numbers(tmp_path, monkeypatch):

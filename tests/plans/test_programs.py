@@ -3,7 +3,7 @@ from itertools import product
 
 import pytest
 
-from ssp_coll._plans import ALGORITHMS, OWN, Layout, choose_algorithm, program
+from ssp_coll._plans import ALGORITHMS, OWN, RankMap, choose_algorithm, program
 from ssp_coll._plans.check import check_plan
 
 both_modes = pytest.mark.parametrize("stale", [False, True])
@@ -13,11 +13,11 @@ every_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
 def scattered(size, rng):
     """Uneven hosts whose ranks are in no order."""
     hosts, dense = rng.randint(1, size), {}
-    return Layout(tuple(dense.setdefault(rng.randrange(hosts), len(dense)) for _ in range(size)))
+    return RankMap(tuple(dense.setdefault(rng.randrange(hosts), len(dense)) for _ in range(size)))
 
 
-def plan(algorithm, layout, count, stale):
-    return [program(algorithm, rank, layout, count, stale=stale) for rank in range(layout.size)]
+def plan(algorithm, rank_map, count, stale):
+    return [program(algorithm, rank, rank_map, count, stale=stale) for rank in range(rank_map.size)]
 
 
 def elements_sent(segments, counts=lambda reader: True):
@@ -49,19 +49,19 @@ def test_empty_and_short_arrays(algorithm, stale):
 @pytest.mark.parametrize("algorithm", ["shard", "ring", "halving_doubling"])
 def test_every_rank_sends_close_to_the_least_possible(algorithm, stale):
     for size, count in product([2, 3, 4, 6, 8, 13, 16], [1001, 65536, 1_000_003]):
-        for segments in plan(algorithm, Layout((0,) * size), count, stale):
+        for segments in plan(algorithm, RankMap((0,) * size), count, stale):
             assert elements_sent(segments) <= 2.05 * (size - 1) / size * count
 
 
 @both_modes
 @pytest.mark.parametrize("algorithm", ["direct", "hypercube"])
 def test_one_clock_for_the_whole_array(algorithm, stale):
-    for segments in plan(algorithm, Layout((0,) * 6), 1 << 20, stale):
+    for segments in plan(algorithm, RankMap((0,) * 6), 1 << 20, stale):
         assert len(segments) == 1
 
 
 def test_direct_writes_a_contribution_once_for_all_readers():
-    (segment,) = program("direct", 1, Layout((0,) * 4), 10, stale=True)
+    (segment,) = program("direct", 1, RankMap((0,) * 4), 10, stale=True)
     assert [node for node in segment.nodes if node.readers] == [((OWN,), (0, 2, 3))]
 
 
@@ -71,33 +71,33 @@ def test_direct_writes_a_contribution_once_for_all_readers():
     [("hierarchical", (0, 1, 2, 3, 0, 0, 2, 0, 0, 2)), ("halving_doubling", (0, 1, 2, 3) * 4)],
 )
 def test_network_traffic_does_not_grow_with_a_hosts_ranks(algorithm, hosts, stale):
-    layout, count = Layout(hosts), 9600
-    programs = plan(algorithm, layout, count, stale)
-    for members in layout.members:
-        outsiders = set(range(layout.size)) - set(members)
+    rank_map, count = RankMap(hosts), 9600
+    programs = plan(algorithm, rank_map, count, stale)
+    for members in rank_map.ranks_by_host:
+        outsiders = set(range(rank_map.size)) - set(members)
         crossing = sum(elements_sent(programs[rank], outsiders.__contains__) for rank in members)
         assert crossing == 2 * count * 3 // 4
 
 
 def test_ring_leaves_each_host_only_towards_two_neighbours():
-    layout = Layout((0, 1, 2) * 4)
+    rank_map = RankMap((0, 1, 2) * 4)
     pairs = {
         (rank, reader)
-        for rank, segments in enumerate(plan("ring", layout, 120, False))
+        for rank, segments in enumerate(plan("ring", rank_map, 120, False))
         for segment in segments
         for node in segment.nodes
         for reader in node.readers
     }
-    assert len(pairs) == 2 * layout.size
-    assert sum(layout.hosts[a] != layout.hosts[b] for a, b in pairs) == 2 * 3
+    assert len(pairs) == 2 * rank_map.size
+    assert sum(rank_map.hosts[a] != rank_map.hosts[b] for a, b in pairs) == 2 * 3
 
 
 def test_auto_keeps_one_clock_up_to_64_kib():
     rng = random.Random(2)
     for size, nbytes in product([*range(1, 40), 1024], [0, 8, 4096, 65536]):
-        for layout in (Layout((0,) * size), scattered(size, rng)):
+        for rank_map in (RankMap((0,) * size), scattered(size, rng)):
             for stale, shared in product([False, True], repeat=2):
-                choice = choose_algorithm(nbytes, layout, stale=stale, shared_memory=shared)
+                choice = choose_algorithm(nbytes, rank_map, stale=stale, shared_memory=shared)
                 assert choice in ("direct", "hypercube")
 
 
@@ -116,5 +116,5 @@ def test_auto_keeps_one_clock_up_to_64_kib():
     ],
 )
 def test_auto_for_large_arrays(hosts, stale, shared_memory, expected):
-    choice = choose_algorithm(16 << 20, Layout(hosts), stale=stale, shared_memory=shared_memory)
+    choice = choose_algorithm(16 << 20, RankMap(hosts), stale=stale, shared_memory=shared_memory)
     assert choice == expected

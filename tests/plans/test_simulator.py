@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 
 from ssp_coll import UsageError
-from ssp_coll._plans import ALGORITHMS, Layout, program
-from ssp_coll._simulator.drawing import draw
-from ssp_coll._simulator.links import worst_link
-from ssp_coll._simulator.timing import CallCost, Machine, call_cost, simulate
-from ssp_coll._simulator.traffic import sum_by, trace
+from ssp_coll._plans import ALGORITHMS, RankMap, program
+from ssp_coll._tools.simulator.drawing import draw
+from ssp_coll._tools.simulator.links import worst_link
+from ssp_coll._tools.simulator.timing import CallCost, Machine, call_cost, simulate
+from ssp_coll._tools.simulator.traffic import sum_by, trace
 
 FREE = CallCost(busy=0, transit=0, period=0)
 
 
 def spread(size):
-    return Layout(tuple(range(size)))
+    return RankMap(tuple(range(size)))
 
 
 @pytest.mark.parametrize(
@@ -29,9 +29,9 @@ def spread(size):
     ],
 )
 def test_steps_on_four_hosts_of_four(algorithm, steps, stale_steps):
-    layout = Layout((0, 1, 2, 3) * 4)
-    assert trace(algorithm, layout, 1600, stale=False).steps == steps
-    assert trace(algorithm, layout, 1600, stale=True).steps == stale_steps
+    rank_map = RankMap((0, 1, 2, 3) * 4)
+    assert trace(algorithm, rank_map, 1600, stale=False).steps == steps
+    assert trace(algorithm, rank_map, 1600, stale=True).steps == stale_steps
 
 
 def test_halving_doubling_has_one_partner_a_step():
@@ -45,17 +45,17 @@ def test_halving_doubling_has_one_partner_a_step():
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_traffic_is_what_the_programs_send(algorithm, stale):
     for hosts, count in [((0,), 5), ((0, 1, 0), 0), ((0, 1, 1, 2, 0, 1, 1), 1000), ((0,) * 6, 4)]:
-        layout = Layout(hosts)
-        traffic = trace(algorithm, layout, count, stale=stale)
-        for rank, sent in enumerate(sum_by(traffic.sender, traffic.elements, layout.size)):
-            segments = program(algorithm, rank, layout, count, stale=stale)
+        rank_map = RankMap(hosts)
+        traffic = trace(algorithm, rank_map, count, stale=stale)
+        for rank, sent in enumerate(sum_by(traffic.sender, traffic.elements, rank_map.size)):
+            segments = program(algorithm, rank, rank_map, count, stale=stale)
             assert sent == sum(s.count * len(node.readers) for s in segments for node in s.nodes)
 
 
 def test_only_flows_between_hosts_load_a_link():
     for hosts, load in [((0, 0, 0, 0), (0, 0)), ((0, 0, 1, 1), (4, 40)), ((0, 1, 2, 3), (3, 30))]:
-        layout = Layout(hosts)
-        assert worst_link(trace("direct", layout, 10, stale=False), layout) == load
+        rank_map = RankMap(hosts)
+        assert worst_link(trace("direct", rank_map, 10, stale=False), rank_map) == load
 
 
 def test_a_call_costs_its_hops_and_its_bytes_on_the_wire():
@@ -91,7 +91,7 @@ def test_values_merge_on_a_busy_link_instead_of_queueing():
 
 
 def test_the_drawing_has_a_line_for_each_flow():
-    svg = ElementTree.fromstring(draw(trace("hypercube", Layout((0, 0, 1, 1)), 8, stale=False)))
+    svg = ElementTree.fromstring(draw(trace("hypercube", RankMap((0, 0, 1, 1)), 8, stale=False)))
     assert [line.get("class") for line in svg.findall("{*}line")] == ["host"] * 4 + ["network"] * 4
     with pytest.raises(UsageError, match="fewer ranks"):
         draw(trace("direct", spread(200), 8, stale=False))

@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 
 from ssp_coll import UsageError
-from ssp_coll._plans import ALGORITHMS, Layout, program
+from ssp_coll._plans import ALGORITHMS, RankMap, program
 from ssp_coll._plans.check import check_plan
 from ssp_coll._plans.placement import hdrm_order
-from ssp_coll._simulator.links import worst_link
-from ssp_coll._simulator.traffic import trace
-from ssp_coll._topology import Nic, Topology, load
+from ssp_coll._plans.topology import Nic, Topology, load_topology
+from ssp_coll._tools.simulator.links import worst_link
+from ssp_coll._tools.simulator.traffic import trace
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 GOOD = """
@@ -29,7 +29,7 @@ a = { ib0 = "l0", ib1 = "l1" }
 def read(tmp_path):
     def read(text, name="cluster.toml"):
         (tmp_path / name).write_text(text)
-        return load(tmp_path / name)
+        return load_topology(tmp_path / name)
 
     return read
 
@@ -40,59 +40,59 @@ def bigraph(width, hosts):
     return Topology("bigraph", upper, lower, nics)
 
 
-def link_load(layout, *, plain=False):
-    planned_for = replace(layout, topology=None) if plain else layout
-    return worst_link(trace("halving_doubling", planned_for, 1 << 16, stale=False), layout).flows
+def link_load(rank_map, *, plain=False):
+    planned_for = replace(rank_map, topology=None) if plain else rank_map
+    return worst_link(trace("halving_doubling", planned_for, 1 << 16, stale=False), rank_map).flows
 
 
 def test_hdrm_puts_one_flow_on_a_link_where_rank_order_puts_four():
-    layout = Layout(tuple(range(64)), topology=load(EXAMPLES / "bigraph-64.toml"))
-    assert (link_load(layout), link_load(layout, plain=True)) == (1, 4)
+    rank_map = RankMap(tuple(range(64)), topology=load_topology(EXAMPLES / "bigraph-64.toml"))
+    assert (link_load(rank_map), link_load(rank_map, plain=True)) == (1, 4)
 
 
 @pytest.mark.parametrize(("width", "size"), [(1, 2), (2, 8), (2, 32), (4, 16), (4, 64), (8, 256)])
 def test_hdrm_load_whatever_rank_runs_where(width, size):
     topology = bigraph(width, size)
     names = random.Random(size).sample(topology.host_names, size)
-    layout = Layout(tuple(range(size)), tuple(names), topology)
-    assert link_load(layout) == max(1, size // (2 * width**2))
+    rank_map = RankMap(tuple(range(size)), tuple(names), topology)
+    assert link_load(rank_map) == max(1, size // (2 * width**2))
 
 
 def test_hdrm_keeps_the_largest_exchange_within_a_host():
-    layout = Layout(tuple(range(8)) * 2, topology=bigraph(2, 8))
-    traffic = trace("halving_doubling", layout, 1600, stale=False)
-    assert hdrm_order(layout)
+    rank_map = RankMap(tuple(range(8)) * 2, topology=bigraph(2, 8))
+    traffic = trace("halving_doubling", rank_map, 1600, stale=False)
+    assert hdrm_order(rank_map)
     assert set(traffic.elements[~traffic.is_remote]) == {800}
     assert traffic.elements[traffic.is_remote].max() == 400
 
 
 @pytest.mark.parametrize("size", [1, 8, 12])
 def test_no_hdrm_when_the_job_does_not_fill_both_tiers_evenly(size):
-    assert hdrm_order(Layout(tuple(range(size)), topology=bigraph(2, 16))) is None
+    assert hdrm_order(RankMap(tuple(range(size)), topology=bigraph(2, 16))) is None
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_plans_on_a_topology_are_sound(algorithm):
-    fat_tree = load(EXAMPLES / "fat-tree-8.toml")
-    for layout in (
-        Layout(tuple(range(16)), topology=bigraph(4, 16)),
-        Layout(tuple(range(11)), topology=bigraph(4, 16)),
-        Layout((0, 1, 2, 0, 2, 2, 1), ("gpu7", "gpu0", "gpu5"), fat_tree),
+    fat_tree = load_topology(EXAMPLES / "fat-tree-8.toml")
+    for rank_map in (
+        RankMap(tuple(range(16)), topology=bigraph(4, 16)),
+        RankMap(tuple(range(11)), topology=bigraph(4, 16)),
+        RankMap((0, 1, 2, 0, 2, 2, 1), ("gpu7", "gpu0", "gpu5"), fat_tree),
     ):
         for stale in (False, True):
-            plan = [program(algorithm, r, layout, 99, stale=stale) for r in range(layout.size)]
+            plan = [program(algorithm, r, rank_map, 99, stale=stale) for r in range(rank_map.size)]
             check_plan(plan, 99, stale=stale)
 
 
 def test_ranks_share_their_hosts_nics_and_domains_are_optional(read):
-    layout = Layout((0, 0, 0, 0, 1), ("a.example.org", "b"), read(GOOD))
-    assert [nic.name for nic in layout.nics] == ["ib0", "ib0", "ib1", "ib1", "ib0"]
-    assert layout.nics[4].host == "b.example.org"
+    rank_map = RankMap((0, 0, 0, 0, 1), ("a.example.org", "b"), read(GOOD))
+    assert [nic.name for nic in rank_map.nics] == ["ib0", "ib0", "ib1", "ib1", "ib0"]
+    assert rank_map.nics[4].host == "b.example.org"
 
 
 def test_a_host_that_the_file_lacks_is_named(read):
     with pytest.raises(UsageError, match=r"cluster\.toml: hosts: no entry for 'c'"):
-        Layout((0, 1), ("a", "c"), read(GOOD))
+        RankMap((0, 1), ("a", "c"), read(GOOD))
 
 
 def test_fingerprint_follows_content_alone(read):
@@ -137,4 +137,4 @@ def test_unreadable_files(tmp_path):
     (tmp_path / "binary").write_bytes(b"\xff\xfe\x00")
     for name, reason in [("absent", "No such file"), (".", "directory"), ("binary", "not valid")]:
         with pytest.raises(UsageError, match=reason):
-            load(tmp_path / name)
+            load_topology(tmp_path / name)

@@ -9,7 +9,7 @@ import pytest
 
 from fabric_ranks import open_descriptors, run
 from rdma import ResourceError, TransportError
-from rdma._handover import MAX_STRANGERS, Hub, Member, address
+from rdma._handover import MAX_STRANGERS, Hub, Spoke, address
 
 
 def greet_everyone(me):
@@ -116,7 +116,7 @@ def test_a_death_during_the_handover_stalls_nobody(victim, rounds):
 
 
 def test_strangers_at_the_hub_get_nothing_and_stall_nothing():
-    hub, member = Hub([0, 1], 30), Member(1, [0, 1], 30)
+    hub, member = Hub([0, 1], 30), Spoke(1, [0, 1], 30)
     strangers = []
     try:
         for greeting in [None] * 2 * MAX_STRANGERS + [b"x", bytes(32) + b"\1\0\0\0", bytes(9999)]:

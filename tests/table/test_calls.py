@@ -8,7 +8,7 @@ import pytest
 
 import ssp_coll
 from ssp_coll import Table, UsageError
-from ssp_coll._signature import DTYPES
+from ssp_coll._arrays.dtypes import DTYPES
 from support.ranks import on_ranks
 
 

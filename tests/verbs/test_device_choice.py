@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from rdma.device_choice import Seat
-from rdma.devices import read_pci_place
+from rdma.devices import read_pci_location
 from rdma.verbs import VerbsUnavailable, ack_timeout_exponent, place_rank
 from rdma.verbs_options import VerbsOptions
 from support.fake_sysfs import V1, FakeSysfs, roce_gids
@@ -20,7 +20,7 @@ def host(tmp_path):
 
 
 def place(host, rank=0, size=1, cpus=ANYWHERE, gpu=None, **options):
-    gpu = gpu and read_pci_place(gpu, host.root)
+    gpu = gpu and read_pci_location(gpu, host.root)
     return place_rank(VerbsOptions(**options), Seat(rank, size, cpus, gpu), host.root)
 
 

@@ -13,7 +13,7 @@ from rdma._fabric import Router
 from rdma.device_choice import Seat
 from rdma.verbs import open_transport, place_rank
 from rdma.verbs_options import VerbsOptions
-from ssp_coll._doctor.verbs import PYVERBS_PROBE, find_pyverbs
+from ssp_coll._tools.doctor.verbs import PYVERBS_PROBE, find_pyverbs
 
 
 @pytest.mark.verbs

@@ -25,7 +25,7 @@ two_ranks() {{
   SSP_RANK=$((2 * RIG_GUEST)) "$0" "$@"
   wait $!
 }}
-two_ranks -m ssp_coll._doctor.worker /nowhere/report.json text
+two_ranks -m ssp_coll._tools.doctor.worker /nowhere/report.json text
 two_ranks {guarantees}
 two_ranks {large}
 """

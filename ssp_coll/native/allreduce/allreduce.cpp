@@ -90,14 +90,14 @@ void Allreduce::let_go_of_peers() {
 void Allreduce::close() {
   Channel::close();
   if (!gpu_) return;
-  if (engine_.closed()) gpu_->keep_slots_if_mapped(engine_.roster());
+  if (engine_.closed()) gpu_->keep_slots_if_mapped(engine_.control());
   engine_.discard(std::move(gpu_));
 }
 
 void Allreduce::begin_call(const void* x, void* out, bool patient) {
   call_ = {};
   call_.patient = patient;
-  call_.doing = kCalling;
+  call_.activity = kCalling;
   call_.x = static_cast<const std::byte*>(x);
   call_.out = static_cast<std::byte*>(out);
   if (is_lent(x)) {
@@ -119,7 +119,7 @@ void Allreduce::hurry() {
 void Allreduce::begin_flush(void* out, bool one_name) {
   call_ = {};
   call_.flush = true;
-  call_.doing = ended() ? 0 : one_name ? kFlushing | kFlushingOneName : kFlushing;
+  call_.activity = ended() ? 0 : one_name ? kFlushing | kFlushingOneName : kFlushing;
   call_.out = static_cast<std::byte*>(out);
   begin();
 }
@@ -131,7 +131,7 @@ void Allreduce::begin() {
 }
 
 void Allreduce::restart_segments() {
-  call_.doings = 0;
+  call_.activities = 0;
   segments_to_finish_ = layout_.parts.size();
   start_segments();
   wake_all_segments();
@@ -142,8 +142,8 @@ void Allreduce::wake_all_segments() {
   engine_.schedule(*this);
 }
 
-void Allreduce::note_result(uint8_t doings, uint64_t clock, int cause) {
-  call_.doings |= doings;
+void Allreduce::note_result(uint8_t activities, uint64_t clock, int cause) {
+  call_.activities |= activities;
   call_.least_clock = std::min(call_.least_clock, clock);
   if (cause != rank_) call_.cause = cause;
 }
@@ -162,7 +162,7 @@ void Allreduce::finish_call() {
     stats_.last_staleness = clock_ - std::min(call_.least_clock, clock_);
     ++stats_.staleness_histogram[stats_.last_staleness];
   }
-  if (engine_.trace() && call_.doing != 0) {
+  if (engine_.trace() && call_.activity != 0) {
     engine_.trace()->add({call_.flush ? "flush" : "call", id(), call_.cause, call_.began, now(),
                           clock_, call_.flush ? 0 : stats_.last_staleness});
   }
@@ -171,7 +171,7 @@ void Allreduce::finish_call() {
     clock_ = 0;
   }
   // An ended rank is in every flush, until one shows that all the others have ended too.
-  if (ended() && call_.doings != 0) begin_flush(nullptr, false);
+  if (ended() && call_.activities != 0) begin_flush(nullptr, false);
 }
 
 void Allreduce::on_end() {
@@ -271,7 +271,7 @@ void Allreduce::on_notice(int peer, std::string_view bytes) {
 
 void Allreduce::on_running() {
   if (gpu_) {
-    gpu_->connect(engine_.roster().handshake(identity().key), region());
+    gpu_->connect(engine_.control().handshake(identity().key), region());
     stats_.gpu_path = gpu_->describe();
     stats_.memory_bytes = gpu_->bytes();
     for (const auto& [peer, notice] : std::exchange(early_notices_, {})) on_value(peer, notice);

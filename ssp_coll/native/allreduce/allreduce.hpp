@@ -11,11 +11,11 @@
 namespace ssp {
 
 // What the ranks behind a value were doing, or-ed together. An ended rank sets none.
-enum Doing : uint8_t { kCalling = 1, kFlushing = 2, kFlushingOneName = 4 };
+enum Activity : uint8_t { kCalling = 1, kFlushing = 2, kFlushingOneName = 4 };
 
 // Announces a node's value. As a credit, only `segment` and `extent` count.
 struct ValueNotice {
-  NoticeHeader header;  // flags are Doing
+  NoticeHeader header;  // flags are Activity
   uint32_t segment = 0;
   uint32_t contributors = 0;  // a value with none has no payload
   uint64_t clock = 0;
@@ -66,8 +66,8 @@ class Allreduce : public Channel {
   bool owns(const void* address) const;
 
   void count_blocked(Nanos) final;
-  // The Doing of all ranks in the last finished call or flush.
-  uint8_t doings() const { return call_.doings; }
+  // The Activity of all ranks in the last finished call or flush.
+  uint8_t activities() const { return call_.activities; }
   uint64_t clock() const { return clock_; }
 
   Position position() const override;
@@ -80,12 +80,12 @@ class Allreduce : public Channel {
     bool active = false;
     bool flush = false;
     bool patient = false;
-    uint8_t doing = 0;  // this rank's
+    uint8_t activity = 0;  // this rank's
     const std::byte* x = nullptr;
     std::byte* out = nullptr;
     int passed_slot = -1;  // the whole slot that x is, if it came from `lend`
     // Gathered from the segments' results.
-    uint8_t doings = 0;
+    uint8_t activities = 0;
     uint64_t least_clock = kForever;
     int cause = -1;
     Nanos blocked{0};
@@ -108,7 +108,7 @@ class Allreduce : public Channel {
   void wake_all_segments();
   void finish_call();
   void wake_segment(size_t segment);
-  void note_result(uint8_t doings, uint64_t clock, int cause);
+  void note_result(uint8_t activities, uint64_t clock, int cause);
   void segment_taken() { --segments_to_take_; }
   void segment_finished();
   // Sends elements [begin, notice.extent) of the value at `source`, the `turn`-th on its edge.

@@ -71,7 +71,7 @@ void LockstepAllreduce::start_segments() {
                 copies ? 0 : lane.count,
                 slot_offset + lane.start * wire_size_,
                 contributors,
-                call_.doing,
+                call_.activity,
                 rank_,
                 engine_.empty_polls()};
     lane.taking = !call_.flush;
@@ -81,7 +81,7 @@ void LockstepAllreduce::start_segments() {
 
 void LockstepAllreduce::on_segments_finished() {
   previous_slot_ = -1;
-  if (call_.flush && (call_.doings & kCalling)) {
+  if (call_.flush && (call_.activities & kCalling)) {
     has_undelivered_ = spec_.once;
     ++steps_in_flush_;
     return restart_segments();
@@ -181,7 +181,7 @@ void LockstepAllreduce::begin_flow(const Lane& lane, Stage& stage) {
   for (const Input& input : stage.inputs) {
     const Flow& from = flow_of(lane, input);
     flow.contributors += from.contributors;
-    flow.doings |= from.doings;
+    flow.activities |= from.activities;
     // What was found waiting when this rank came was not late.
     if (flow.cause < 0 || from.arrival > flow.arrival ||
         (from.arrival == flow.arrival && from.cause == rank_)) {
@@ -262,7 +262,7 @@ size_t LockstepAllreduce::advance_stage(size_t segment, Stage& stage) {
 void LockstepAllreduce::announce(size_t segment, const Stage& stage, size_t begin) {
   Lane& lane = lanes_[segment];
   const Flow& flow = stage.flow;
-  ValueNotice notice{{0, NoticeKind::data, flow.doings},
+  ValueNotice notice{{0, NoticeKind::data, flow.activities},
                      static_cast<uint32_t>(segment),
                      flow.contributors,
                      step_,
@@ -290,10 +290,10 @@ void LockstepAllreduce::release_cells(size_t segment, const Stage& stage) {
 // `operands_` make up elements [begin, end) of the step's result.
 void LockstepAllreduce::deliver(size_t segment, const Flow& result, size_t begin, size_t end) {
   const Lane& lane = lanes_[segment];
-  note_result(result.doings, kForever, result.cause);
+  note_result(result.activities, kForever, result.cause);
   if (!call_.out) return;
 
-  const bool others_still_call = call_.flush && (result.doings & kCalling);
+  const bool others_still_call = call_.flush && (result.activities & kCalling);
   if (call_.flush && spec_.once) {
     std::byte* undelivered = at(lane.own.offset + begin * wire_size_);
     if (has_undelivered_) operands_.push_back(undelivered);

@@ -26,7 +26,7 @@ class LockstepAllreduce final : public Allreduce {
     size_t ready = 0;
     size_t offset = 0;
     uint32_t contributors = 0;
-    uint8_t doings = 0;
+    uint8_t activities = 0;
     int cause = -1;
     uint64_t arrival = 0;  // Engine::empty_polls when it began
     bool is_inline = false;

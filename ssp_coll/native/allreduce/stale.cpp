@@ -58,7 +58,7 @@ void StaleAllreduce::start_segments() {
     lane.phase = call_.flush ? Lane::Phase::awaiting : Lane::Phase::taking;
     if (!call_.flush) continue;
     Value& own = lane.inlets[0].newest;
-    own = {kForever, own.offset, own.contributors, call_.doing, rank_};
+    own = {kForever, own.offset, own.contributors, call_.activity, rank_};
   }
 }
 
@@ -224,7 +224,7 @@ void StaleAllreduce::plan_task(Lane& lane, Task::Kind kind, Sink& sink) {
   for (Tap& tap : sink.taps) {
     const Inlet& inlet = lane.inlets[tap.inlet];
     task.value.clock = std::min(task.value.clock, inlet.newest.clock);
-    task.value.doings |= inlet.newest.doings;
+    task.value.activities |= inlet.newest.activities;
     if (!spec_.once) add_operand(inlet, inlet.newest);
     for (; spec_.once && tap.read < inlet.admitted; ++tap.read) {
       add_operand(inlet, inlet.mailbox[tap.read % kMaxWindow]);
@@ -290,7 +290,7 @@ void StaleAllreduce::finish_task(Lane& lane) {
       return send_node(lane, *task.sink, task.value, target);
     default:
       task.sink->holdup = -1;
-      note_result(task.value.doings, task.value.clock, task.value.cause);
+      note_result(task.value.activities, task.value.clock, task.value.cause);
       lane.phase = call_.flush ? Lane::Phase::ending_round : Lane::Phase::idle;
       if (!call_.flush) segment_finished();
   }
@@ -300,7 +300,7 @@ void StaleAllreduce::send_node(Lane& lane, Sink& sink, const Value& value, int s
   const uint64_t turn = sink.sent++;
   sink.in_flight[turn % kMaxWindow] = slot;
   sink.sent_clock = value.clock;
-  ValueNotice notice{{0, NoticeKind::data, value.doings},
+  ValueNotice notice{{0, NoticeKind::data, value.activities},
                      lane.index,
                      value.contributors,
                      value.clock,

@@ -24,7 +24,7 @@ class StaleAllreduce final : public Allreduce {
     uint64_t clock = 0;
     size_t offset = 0;
     uint32_t contributors = 0;
-    uint8_t doings = 0;
+    uint8_t activities = 0;
     int cause = -1;
   };
   // An incoming edge, or this rank's own contributions. The counts are of values since the start.

@@ -8,7 +8,8 @@
 
 namespace ssp::cuda {
 
-// As in ssp_coll/_cuda/kernels.cu. They fill most of the 4 KiB that a kernel's arguments may take.
+// As in ssp_coll/_allreduce/kernels.cu. They fill most of the 4 KiB that a kernel's arguments may
+// take.
 inline constexpr size_t kMaxOperands = 480;
 
 // take, combine and deliver, compiled for one collective's types and op.

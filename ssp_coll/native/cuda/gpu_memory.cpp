@@ -130,12 +130,12 @@ void GpuMemory::let_go_of_peers() {
   }
 }
 
-void GpuMemory::keep_slots_if_mapped(const Roster& roster) const {
+void GpuMemory::keep_slots_if_mapped(const ControlPlane& control) const {
   const bool mapped = std::any_of(routes_.begin(), routes_.end(), [&](const auto& entry) {
     const auto& [peer, route] = entry;
     // A peer may have connected before this rank has.
     const bool in_place = route.path == Path::ipc || route.description.empty();
-    return handle_ && in_place && !roster.said_goodbye(peer);
+    return handle_ && in_place && !control.said_goodbye(peer);
   });
   if (mapped) new std::shared_ptr<std::byte>(slots_);
 }

@@ -41,7 +41,7 @@ class GpuMemory {
   void let_go_of_peers();
   // For a job that closes: CUDA leaves it undefined to free memory that another process maps, so
   // the slots stay until this one exits unless each peer that could map them has said goodbye.
-  void keep_slots_if_mapped(const Roster&) const;
+  void keep_slots_if_mapped(const ControlPlane&) const;
 
   // The caller may have written to a slot from buffer().
   void forget_staged() { last_staged_ = {}; }

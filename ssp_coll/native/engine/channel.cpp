@@ -63,13 +63,13 @@ void Channel::send_offers() {
       offer.address = {neighbour->region->key(), neighbour->inbox, id_, !offer.memory.empty(),
                        forwards()};
     }
-    engine_.roster().send_offer(peer, identity_.key, offer);
+    engine_.control().send_offer(peer, identity_.key, offer);
   }
 }
 
 void Channel::review_handshake() {
-  Roster& roster = engine_.roster();
-  const Handshake& handshake = roster.handshake(identity_.key);
+  ControlPlane& control = engine_.control();
+  const Handshake& handshake = control.handshake(identity_.key);
   if (state_ == State::connecting) {
     for (const auto& [peer, offer] : handshake.offers) {
       if (offer.signature != identity_.signature) state_ = State::mismatched;
@@ -82,9 +82,9 @@ void Channel::review_handshake() {
     }
     if (missing == 0) connect(handshake);
   }
-  if (!ended_ || state_ >= State::stopping || roster.all_ended()) return;
+  if (!ended_ || state_ >= State::stopping || control.all_ended()) return;
   for (int peer = 0; peer < size_; ++peer) {
-    if (peer != rank_ && !handshake.released.count(peer) && !roster.ended().count(peer)) return;
+    if (peer != rank_ && !handshake.released.count(peer) && !control.ended().count(peer)) return;
   }
   stop();
 }
@@ -135,7 +135,7 @@ void Channel::close() {
 
 void Channel::receive(int peer, std::string_view notice) {
   if (!neighbours_[peer]) throw rdma::TransportError("a notice came from outside the plan");
-  ++activity_;
+  ++events_;
   if (Decoder(notice).get<NoticeHeader>().kind == NoticeKind::stopped) {
     ++stopped_neighbours_;
   } else if (state_ != State::stopping) {
@@ -149,7 +149,7 @@ bool Channel::take_turn() {
     if (stopped_neighbours_ == neighbour_ranks_.size()) close();
     return false;
   }
-  ++activity_;
+  ++events_;
   if (has_parcels()) {
     for (int peer : neighbour_ranks_) send_parcels(*neighbours_[peer]);
   }
@@ -229,7 +229,7 @@ std::string Channel::describe() {
   text += at.clock == kForever ? "in flush" : "clock " + std::to_string(at.clock);
   if (state_ == State::connecting) {
     std::set<int> missing;
-    const Handshake& handshake = engine_.roster().handshake(identity_.key);
+    const Handshake& handshake = engine_.control().handshake(identity_.key);
     for (int peer = 0; peer < size_; ++peer) {
       if (peer != rank_ && !handshake.offers.count(peer)) missing.insert(peer);
     }

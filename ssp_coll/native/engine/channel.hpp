@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "rdma/native/fifo.hpp"
-#include "ssp_coll/native/engine/roster.hpp"
+#include "ssp_coll/native/engine/control_plane.hpp"
 #include "ssp_coll/native/engine/stats.hpp"
 
 namespace ssp {
@@ -57,7 +57,7 @@ class Channel {
   const std::shared_ptr<rdma::Region>& region() const { return region_; }
   const Stats& stats() const { return stats_; }
   // Rises whenever anything arrives or is worked on.
-  uint64_t activity() const { return activity_; }
+  uint64_t events() const { return events_; }
 
   // Whether the caller's operation is over.
   virtual bool finished() const = 0;
@@ -161,7 +161,7 @@ class Channel {
   std::vector<int> neighbour_ranks_;
   size_t parcels_ = 0;
   size_t stopped_neighbours_ = 0;
-  uint64_t activity_ = 0;
+  uint64_t events_ = 0;
   bool ended_ = false;
   bool attentive_ = false;
 };

@@ -87,7 +87,7 @@ void Driver::shut_down(Nanos linger) {
   if (engine_.closed()) return;
   engine_.say_goodbye();
   auto parted = [&] {
-    return engine_.roster().all_peers_left() && engine_.fabric().control_drained();
+    return engine_.control().all_peers_left() && engine_.fabric().control_drained();
   };
   progress();
   visit.wait(parted, linger);

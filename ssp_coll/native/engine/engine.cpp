@@ -8,7 +8,7 @@ namespace ssp {
 
 Engine::Engine(std::shared_ptr<rdma::Fabric> fabric, Nanos latency, bool traced)
     : fabric_(std::move(fabric)),
-      roster_(*fabric_, *this),
+      control_(*fabric_, *this),
       latency_(latency),
       trace_(traced ? std::make_unique<Trace>() : nullptr) {}
 
@@ -18,15 +18,15 @@ void Engine::guarded(int peer, Work&& work) {
   try {
     work();
   } catch (const cuda::Error& error) {
-    roster_.fail({Failure::Kind::gpu, fabric_->rank(), fabric_->rank(), error.what()});
+    control_.fail({Failure::Kind::gpu, fabric_->rank(), fabric_->rank(), error.what()});
   } catch (const rdma::TransportError& error) {
     on_fault(peer, error.what());
   } catch (const rdma::ResourceError& error) {
-    roster_.fail({Failure::Kind::resource, fabric_->rank(), fabric_->rank(), error.what()});
+    control_.fail({Failure::Kind::resource, fabric_->rank(), fabric_->rank(), error.what()});
   } catch (const std::bad_alloc&) {
-    roster_.fail({Failure::Kind::resource, fabric_->rank(), fabric_->rank(), "out of memory"});
+    control_.fail({Failure::Kind::resource, fabric_->rank(), fabric_->rank(), "out of memory"});
   } catch (const std::exception& error) {
-    roster_.fail({Failure::Kind::internal, fabric_->rank(), fabric_->rank(), error.what()});
+    control_.fail({Failure::Kind::internal, fabric_->rank(), fabric_->rank(), error.what()});
   }
 }
 
@@ -35,28 +35,28 @@ void Engine::open(const std::shared_ptr<Channel>& channel) {
   by_id_.emplace(channel->id(), channel.get());
   if (trace_) trace_->name_channel(channel->id(), channel->identity().label);
   channel->send_offers();
-  if (roster_.ended().count(fabric_->rank())) channel->end();
+  if (control_.ended().count(fabric_->rank())) channel->end();
   on_handshake(channel->identity().key);
 }
 
 void Engine::release(Channel& channel) {
   if (halted() || channel.ended()) return;
   channel.end();
-  roster_.announce_release(channel.identity().key);
+  control_.announce_release(channel.identity().key);
   on_handshake(channel.identity().key);
 }
 
 void Engine::end() {
   if (halted()) return;
   for (auto& [key, channel] : by_key_) channel->end();
-  roster_.announce_end();
+  control_.announce_end();
   on_peer_ended();
 }
 
 void Engine::say_goodbye() {
   leaving_ = true;
   for (auto& [key, channel] : by_key_) channel->let_go_of_peers();
-  roster_.announce_goodbye();
+  control_.announce_goodbye();
 }
 
 void Engine::close() {
@@ -84,7 +84,7 @@ void Engine::retire(Channel& channel) {
   backlogged_.erase(std::remove(backlogged_.begin(), backlogged_.end(), &channel),
                     backlogged_.end());
   by_id_.erase(channel.id());
-  roster_.forget(key);
+  control_.forget(key);
   by_key_.erase(key);
 }
 
@@ -176,16 +176,16 @@ void Engine::on_notice(int peer, std::string_view notice) {
 }
 
 void Engine::on_control(int peer, std::string_view message) {
-  guarded(peer, [&] { roster_.on_message(peer, message); });
+  guarded(peer, [&] { control_.on_message(peer, message); });
 }
 
 void Engine::on_disconnect(int peer, const std::string& reason) {
-  roster_.on_disconnect(peer, reason);
+  control_.on_disconnect(peer, reason);
 }
 
 void Engine::on_fault(int peer, const std::string& reason) {
   const int rank = fabric_->rank();
-  roster_.fail({Failure::Kind::transport, peer < 0 ? rank : peer, rank, reason});
+  control_.fail({Failure::Kind::transport, peer < 0 ? rank : peer, rank, reason});
 }
 
 void Engine::on_handshake(const std::string& key) {

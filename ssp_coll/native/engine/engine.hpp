@@ -11,15 +11,15 @@
 
 namespace ssp {
 
-class Engine final : rdma::Receiver, public Roster::Listener {
+class Engine final : rdma::Receiver, public ControlPlane::Listener {
  public:
   Engine(std::shared_ptr<rdma::Fabric>, Nanos latency, bool traced);
 
   rdma::Fabric& fabric() { return *fabric_; }
-  Roster& roster() { return roster_; }
+  ControlPlane& control() { return control_; }
   Trace* trace() { return trace_.get(); }
   // After a failure no channel moves again, so the caller's arrays are no longer touched.
-  bool halted() const { return leaving_ || closed_ || roster_.failure(); }
+  bool halted() const { return leaving_ || closed_ || control_.failure(); }
   bool closed() const { return closed_; }
 
   void open(const std::shared_ptr<Channel>&);
@@ -83,7 +83,7 @@ class Engine final : rdma::Receiver, public Roster::Listener {
   bool poll();
 
   std::shared_ptr<rdma::Fabric> fabric_;
-  Roster roster_;
+  ControlPlane control_;
   const Nanos latency_;
   std::unique_ptr<Trace> trace_;
   std::map<std::string, std::shared_ptr<Channel>> by_key_;

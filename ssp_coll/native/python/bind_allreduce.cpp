@@ -293,14 +293,14 @@ PyObject* call_allreduce(ChannelHandle* channel, PyObject* caller, PyObject* x,
   auto await_result = [&] {
     return nb::steal(PyObject_CallMethod(caller, "_await_result", nullptr)).is_valid();
   };
-  // An interrupt is taken here, where it can still spoil the name.
+  // An interrupt is taken here, where it can still poison the name.
   bool succeeded = outcome == Outcome::finished ? PyErr_CheckSignals() == 0 : await_result();
   // Another thread has released the name, which waiting reports.
   if (succeeded && !handle->busy()) succeeded = await_result();
   if (succeeded) return handle->collect_like(x);
 
   nb::python_error error;
-  Py_XDECREF(PyObject_CallMethod(caller, "_spoil", "O", error.value().ptr()));
+  Py_XDECREF(PyObject_CallMethod(caller, "_poison", "O", error.value().ptr()));
   PyErr_Clear();
   error.restore();
   return nullptr;
@@ -332,8 +332,9 @@ void bind_allreduce(nb::module_& module) {
              return visit(*self.driver, [&](Visit&) { return self.allreduce().clock(); });
            })
       .def("met_flush_of_one_name", [](Handle& self) {
-        return visit(*self.driver,
-                     [&](Visit&) { return (self.allreduce().doings() & kFlushingOneName) != 0; });
+        return visit(*self.driver, [&](Visit&) {
+          return (self.allreduce().activities() & kFlushingOneName) != 0;
+        });
       });
   module.def("address_of", [](nb::handle array) {
     if (!PyArray_Check(array.ptr())) throw nb::type_error("not a NumPy array");

@@ -10,7 +10,7 @@
 namespace ssp {
 namespace {
 
-// The four from kStaleness on are in the order of an entry of Session.callers.
+// The four from kStaleness on are in the order of an entry of Session.fast_calls.
 enum Argument { kX, kName, kOut, kComm, kStaleness, kOp, kDelivery, kAlgorithm, kArguments };
 constexpr int kPositional = 2;
 constexpr int kTerms = kArguments - kStaleness;
@@ -26,9 +26,9 @@ struct Constants {
   Arguments defaults{};
   PyObject* default_comm = interned("default");
   PyObject* session = interned("_session");
-  PyObject* callers = interned("callers");
+  PyObject* callers = interned("fast_calls");
   PyObject* function = nullptr;
-  PyObject* communicators = nullptr;  // the globals of ssp_coll._communicator
+  PyObject* communicators = nullptr;  // the globals of ssp_coll._api.communicator
   std::string doc;
   PyMethodDef definition{};
 } * constants;

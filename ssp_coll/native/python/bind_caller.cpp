@@ -1,4 +1,4 @@
-// The base of Caller. It is written against Python's own API to be called without a tuple of
+// The base of FastCall. It is written against Python's own API to be called without a tuple of
 // arguments, which would add a tenth to a small allreduce.
 #include "ssp_coll/native/python/bindings.hpp"
 

@@ -54,7 +54,7 @@ void wait_for_news(DriverHandle& self, const std::vector<ChannelHandle*>& handle
     Engine& engine = visit.engine();
     visit.wait(
         [&] {
-          return engine.roster().news() != seen || engine.halted() ||
+          return engine.control().news() != seen || engine.halted() ||
                  (!handles.empty() && unfinished() == handles.end());
         },
         from_seconds(seconds));
@@ -64,7 +64,7 @@ void wait_for_news(DriverHandle& self, const std::vector<ChannelHandle*>& handle
 
 auto offers(Engine& engine) {
   std::map<std::string, std::map<int, std::pair<std::string, std::string>>> by_key;
-  for (const auto& [key, handshake] : engine.roster().handshakes()) {
+  for (const auto& [key, handshake] : engine.control().handshakes()) {
     for (const auto& [peer, offer] : handshake.offers) {
       by_key[key][peer] = {offer.signature, offer.context};
     }
@@ -74,14 +74,14 @@ auto offers(Engine& engine) {
 
 auto reports(Engine& engine) {
   std::map<int, std::tuple<uint64_t, std::string, std::map<std::string, Pair>>> by_peer;
-  for (const auto& [peer, report] : engine.roster().reports()) {
+  for (const auto& [peer, report] : engine.control().reports()) {
     by_peer[peer] = {report.query, report.note, as_pairs(report.positions)};
   }
   return by_peer;
 }
 
 std::optional<std::tuple<int, int, int, std::string>> failure(Engine& engine) {
-  const auto& failed = engine.roster().failure();
+  const auto& failed = engine.control().failure();
   if (!failed) return std::nullopt;
   return {{static_cast<int>(failed->kind), failed->rank, failed->witness, failed->reason}};
 }
@@ -130,7 +130,7 @@ void bind_channel(nb::module_& module) {
            locked(+[](Engine&, Channel& channel) { return channel.awaited_neighbours(); }))
       .def("least_clock_heard",
            locked(+[](Engine&, Channel& channel) { return channel.least_clock_heard(); }))
-      .def("activity", locked(+[](Engine&, Channel& channel) { return channel.activity(); }))
+      .def("events", locked(+[](Engine&, Channel& channel) { return channel.events(); }))
       .def("release", locked(+[](Engine& engine, Channel& channel) { engine.release(channel); }));
 }
 
@@ -178,18 +178,18 @@ void bind_driver(nb::module_& module) {
   using Text = const std::string&;
   nb::class_<DriverHandle>(module, "Driver")
       .def_prop_ro("forked", [](DriverHandle& handle) { return handle.driver->forked(); })
-      .def("news", locked(+[](Engine& engine) { return engine.roster().news(); }))
+      .def("news", locked(+[](Engine& engine) { return engine.control().news(); }))
       .def("wait", &wait_for_news)
       .def("offers", locked(&offers))
-      .def("ended", locked(+[](Engine& engine) { return engine.roster().ended(); }))
+      .def("ended", locked(+[](Engine& engine) { return engine.control().ended(); }))
       .def("failure", locked(&failure))
       .def("post", locked(+[](Engine& engine, Text topic, Text value) {
-             engine.roster().post(topic, value);
+             engine.control().post(topic, value);
            }))
       .def("posts",
-           locked(+[](Engine& engine, Text topic) { return engine.roster().posts(topic); }))
-      .def("set_note", locked(+[](Engine& engine, Text note) { engine.roster().set_note(note); }))
-      .def("query", locked(+[](Engine& engine) { return engine.roster().query(); }))
+           locked(+[](Engine& engine, Text topic) { return engine.control().posts(topic); }))
+      .def("set_note", locked(+[](Engine& engine, Text note) { engine.control().set_note(note); }))
+      .def("query", locked(+[](Engine& engine) { return engine.control().query(); }))
       .def("reports", locked(&reports))
       .def("positions", locked(+[](Engine& engine) { return as_pairs(engine.positions()); }))
       .def("describe", locked(+[](Engine& engine) { return engine.describe(); }))
@@ -197,7 +197,7 @@ void bind_driver(nb::module_& module) {
       .def("spans", locked(&spans))
       .def("end", locked(+[](Engine& engine) { engine.end(); }))
       .def("report_loss", locked(+[](Engine& engine, int rank, Text reason) {
-             engine.roster().fail({Failure::Kind::lost, rank, engine.fabric().rank(), reason});
+             engine.control().fail({Failure::Kind::lost, rank, engine.fabric().rank(), reason});
            }))
       .def(
           "shut_down",

@@ -48,7 +48,7 @@ void Cache::evict() {
 
 void Cache::forget(Slot slot) {
   const uint64_t row = store_.row(slot);
-  requests_[shape_.place(row).owner].push_back(row | kForgetBit);
+  requests_[shape_.home(row).owner].push_back(row | kForgetBit);
   store_.erase(slot);
 }
 

@@ -96,7 +96,7 @@ bool Table::exchange() {
 bool Table::apply_own_increments() {
   const size_t count = std::min(pending_->due(rank_), rows_per_turn_);
   pending_->take(rank_, count, [&](uint64_t row, const std::byte* delta) {
-    owner_->add(shape_.place(row).index, delta, rank_);
+    owner_->add(shape_.home(row).index, delta, rank_);
   });
   owner_->note_position(rank_, pending_->covered(rank_));
   return count > 0;
@@ -149,11 +149,11 @@ void Table::apply(int peer, Topic topic, const Batch& batch) {
 }
 
 uint64_t Table::own_index(uint64_t row) const {
-  const Place place = shape_.place(row);
-  if (row >= shape_.rows || place.owner != rank_) {
+  const RowHome home = shape_.home(row);
+  if (row >= shape_.rows || home.owner != rank_) {
     throw rdma::TransportError("a message names a row that this rank does not own");
   }
-  return place.index;
+  return home.index;
 }
 
 bool Table::send_all(int rank) {

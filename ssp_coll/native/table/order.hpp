@@ -3,7 +3,7 @@
 
 #include <tuple>
 
-#include "ssp_coll/native/engine/roster.hpp"
+#include "ssp_coll/native/engine/control_plane.hpp"
 
 namespace ssp::table {
 

@@ -11,7 +11,7 @@ inline uint32_t scatter(uint64_t number) {
   return ((number ^ number >> 32) * 0xd6e8feb86659fd93) >> 32;
 }
 
-struct Place {
+struct RowHome {
   int owner;
   uint64_t index;  // in the owner's shard
 };
@@ -29,14 +29,14 @@ struct Shape {
   size_t row_bytes() const { return cols * size_of(dtype); }
   size_t delta_bytes() const { return cols * size_of(delta_dtype()); }
 
-  Place place(uint64_t row) const {
+  RowHome home(uint64_t row) const {
     const uint64_t index = row / ranks;
     const uint32_t turned = row % ranks + first_owner(index);
     return {static_cast<int>(turned < ranks ? turned : turned - ranks), index};
   }
-  uint64_t row_at(Place place) const {
-    const uint32_t turned = place.owner + ranks - first_owner(place.index);
-    return place.index * ranks + (turned < ranks ? turned : turned - ranks);
+  uint64_t row_at(RowHome home) const {
+    const uint32_t turned = home.owner + ranks - first_owner(home.index);
+    return home.index * ranks + (turned < ranks ? turned : turned - ranks);
   }
   uint64_t shard_rows(int owner) const {
     return rows / ranks + (row_at({owner, rows / ranks}) < rows);

@@ -91,8 +91,8 @@ uint64_t Table::row_of_call(size_t index) const {
 }
 
 void Table::prefetch_if_own(uint64_t row) const {
-  const Place place = shape_.place(row);
-  if (place.owner == rank_ && row < shape_.rows) owner_->prefetch(place.index);
+  const RowHome home = shape_.home(row);
+  if (home.owner == rank_ && row < shape_.rows) owner_->prefetch(home.index);
 }
 
 bool Table::step_inc() {
@@ -102,7 +102,7 @@ bool Table::step_inc() {
       prefetch_if_own(call_.rows[work_.done + Shard::kLookAhead]);
     const uint64_t row = row_of_call(work_.done);
     const std::byte* delta = call_.data + work_.done * shape_.delta_bytes();
-    const auto [owner, index] = shape_.place(row);
+    const auto [owner, index] = shape_.home(row);
     if (owner == rank_ && assigning_) {
       owner_->assign(index, delta);
     } else if (owner == rank_ && !shape_.widens()) {
@@ -136,7 +136,7 @@ bool Table::step_get() {
     if (work_.done + Shard::kLookAhead < end)
       prefetch_if_own(call_.rows[work_.done + Shard::kLookAhead]);
     const uint64_t row = row_of_call(work_.done);
-    const auto [owner, index] = shape_.place(row);
+    const auto [owner, index] = shape_.home(row);
     if (owner == rank_) {
       deliver(work_.done, row, owner_->row(index));
       continue;
@@ -225,7 +225,7 @@ std::set<int> Table::awaited_neighbours() const {
     if (before(peer.complete, *need()) || !peer.outbox.has_room()) silent.insert(rank);
   }
   for (const Miss& miss : misses_) {
-    if (cache_->fetching(miss.slot)) silent.insert(shape_.place(call_.rows[miss.index]).owner);
+    if (cache_->fetching(miss.slot)) silent.insert(shape_.home(call_.rows[miss.index]).owner);
   }
   return late.empty() ? silent : late;
 }

@@ -1,0 +1,208 @@
+"""The bounded-staleness allreduce, by name and in its persistent form."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ssp_coll import _engine
+from ssp_coll._allreduce import flush as flushing
+from ssp_coll._allreduce.fast_call import FastCall
+from ssp_coll._allreduce.request import Request
+from ssp_coll._allreduce.signature import Signature, make_signature
+from ssp_coll._allreduce.state import AllreduceState, view_argument
+from ssp_coll._api import communicator
+from ssp_coll._api.communicator import Communicator, session_of
+from ssp_coll._arrays import cuda, views
+from ssp_coll._arrays.devices import HOST, current_gpu
+from ssp_coll._common.checks import check_name
+from ssp_coll._errors import UsageError
+from ssp_coll._runtime.collective import Collective
+from ssp_coll._runtime.session import Session
+from ssp_coll._runtime.stats import Stats
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _with_native_front(function: _Function) -> _Function:
+    """The engine makes the calls that match an entry of `Session.fast_calls`, and no others."""
+    parameters = inspect.signature(function).parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+    doc = f"{function.__name__}{bare}\n--\n\n{inspect.getdoc(function) or ''}"
+    return _engine.by_name(function, doc, vars(communicator))
+
+
+@_with_native_front
+def weak_allreduce(
+    x: Any,
+    name: str,
+    *,
+    staleness: int = 0,
+    op: str = "sum",
+    delivery: str | None = None,
+    algorithm: str = "auto",
+    out: Any = None,
+    comm: Communicator | None = None,
+) -> Any:
+    """Reduces `x` over all ranks, using data from each that is at most `staleness` calls old.
+
+    `delivery` is "latest" for state, where the result is `op` over one contribution from each
+    rank, or "once" for increments, where the results add up to every contribution exactly once.
+    It is required when `staleness` is above 0. The result is of the same kind as `x`.
+    """
+    fast_call = _fast_call_for(session_of(comm), x, out, name, staleness, op, delivery, algorithm)
+    return fast_call(x, out)
+
+
+def flush(name: str, *, comm: Communicator | None = None) -> Any:
+    """Ends the name's round once every rank has come here or ended. Holds nobody up meanwhile.
+
+    Returns `op` over every rank's last contribution ("latest"), or all that this rank has not been
+    given yet ("once").
+    """
+    return flushing.flush(session_of(comm), check_name(name))
+
+
+def flush_all(*, comm: Communicator | None = None) -> dict[str, Any]:
+    """Flushes every allreduce at once, also those that only other ranks have used."""
+    return flushing.flush_all(session_of(comm))
+
+
+def stats(name: str, *, comm: Communicator | None = None) -> Stats:
+    """What the name has cost on this rank, and the staleness that it has really seen."""
+    return _collective(session_of(comm), name).stats()
+
+
+def release(name: str, *, comm: Communicator | None = None) -> None:
+    """Frees a name, which can then take another signature. Every rank calls it; none waits."""
+    session = session_of(comm)
+    session.check_open()
+    _collective(session, name).release()
+
+
+class WeakAllreduce(FastCall):
+    """A name with its signature fixed ahead of the first call. See `weak_allreduce`.
+
+    Calling it, as `allreduce(x, out=None)`, contributes `x` and returns the result.
+
+    Its memory is where its first contribution is, on the host or on a GPU. To have `buffer()` give
+    GPU memory before then, pass `device="cuda"`, which means the current GPU.
+    """
+
+    __module__ = "ssp_coll"
+
+    def __init__(
+        self,
+        name: str,
+        shape: int | tuple[int, ...],
+        dtype: Any,
+        *,
+        staleness: int = 0,
+        op: str = "sum",
+        delivery: str | None = None,
+        algorithm: str = "auto",
+        comm: Communicator | None = None,
+        device: str | None = None,
+    ) -> None:
+        check_name(name)
+        if device not in (None, "cpu", "cuda"):
+            raise UsageError(f"device={device!r} is unknown", fix="Use 'cpu', 'cuda' or None.")
+        signature = make_signature(shape, dtype, op, staleness, delivery, algorithm)
+        session = session_of(comm)
+        session.check_open()
+        with session.lock:
+            if getattr(session.collectives.get(name), "claimed", False):
+                raise UsageError(
+                    f"The name {name!r} is already in use",
+                    fix="Give each quantity its own name, or close the earlier one on every rank.",
+                )
+            form = "torch" if type(dtype).__module__ == "torch" else "array"
+            kind = views.Kind(form, current_gpu() if device == "cuda" else HOST)
+            undecided = device is None and cuda.in_use()
+            super().__init__(_open(session, name, signature, kind, follow_first_call=undecided))
+
+    def start(self, x: Any, out: Any = None) -> Request:
+        """Begins a call and returns at once. `x` may then be overwritten, but not `out`."""
+        return self._state.start(x, out)
+
+    def buffer(self) -> Any:
+        """Registered memory for one contribution, to save a copy: fill it, pass it, ask again."""
+        return self._state.buffer()
+
+    @property
+    def clock(self) -> int:
+        """The number of calls that this rank has made since the last flush."""
+        return self._state.clock()
+
+    def flush(self) -> Any:
+        """See `ssp_coll.flush`."""
+        return self._state.flush()
+
+    def stats(self) -> Stats:
+        return self._state.stats()
+
+    def close(self) -> None:
+        """See `ssp_coll.release`. A second call is harmless."""
+        self._state.release()
+
+    def __repr__(self) -> str:
+        terms = (f"{field}={value!r}" for field, value in self._state.signature._asdict().items())
+        return f"WeakAllreduce({self._state.label}, {', '.join(terms)})"
+
+
+def _collective(session: Session, name: str) -> Collective:
+    if collective := session.collectives.get(check_name(name)):
+        return collective
+    raise UsageError(f"This rank has no collective named {name!r}", code="E106")
+
+
+def _fast_call_for(
+    session: Session,
+    x: Any,
+    out: Any,
+    name: str,
+    staleness: Any,
+    op: Any,
+    delivery: Any,
+    algorithm: Any,
+) -> FastCall:
+    check_name(name)
+    session.check_open()
+    with session.lock:
+        state = session.collectives.get(name)
+        if isinstance(state, AllreduceState):  # The call itself checks x.
+            shape, dtype, kind = state.signature.shape, state.signature.dtype, state.kind
+        else:
+            array, dtype, kind = views.view(x)
+            shape = array.shape
+        signature = make_signature(shape, dtype, op, staleness, delivery, algorithm)
+        if out is not None:  # Checked now, so that a refused first call leaves the name unused.
+            view_argument(out, "out", signature, repr(name))
+        fast_call = FastCall(_open(session, name, signature, kind))
+        session.fast_calls[name] = staleness, op, delivery, algorithm, fast_call
+    return fast_call
+
+
+def _open(
+    session: Session,
+    name: str,
+    signature: Signature,
+    kind: views.Kind,
+    *,
+    follow_first_call: bool = False,
+) -> AllreduceState:
+    state = session.collectives.get(name) or AllreduceState(
+        session, name, signature, kind, follow_first_call=follow_first_call
+    )
+    if not isinstance(state, AllreduceState):
+        raise UsageError(f"The name {name!r} belongs to a table", code="E102")
+    changes = [
+        f"{field}={old!r}, not {new!r}"
+        for field, old, new in zip(Signature._fields, state.signature, signature, strict=True)
+        if old != new
+    ]
+    if changes:
+        raise UsageError(f"{name!r} was first used with {'; '.join(changes)}", code="E102")
+    state.claimed = True
+    return state

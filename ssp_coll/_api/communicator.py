@@ -1,0 +1,154 @@
+"""Joining a job, and the communicator that results."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import threading
+from types import TracebackType
+from typing import Any
+
+from ssp_coll._allreduce import builtins
+from ssp_coll._common.log import show_log
+from ssp_coll._errors import UsageError
+from ssp_coll._runtime import shutdown
+from ssp_coll._runtime.at_exit import close_at_exit
+from ssp_coll._runtime.session import Session
+
+_DEFAULT_TIMEOUT = 300.0
+
+
+class Communicator:
+    """A group of ranks, made by `init`. As a context manager it closes itself."""
+
+    __module__ = "ssp_coll"
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    @property
+    def rank(self) -> int:
+        return self._session.rank
+
+    @property
+    def size(self) -> int:
+        return self._session.size
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's number among the ranks of its host."""
+        return self._session.local_rank
+
+    @property
+    def transport(self) -> str:
+        """One of shm, verbs and tcp, or for a mix of them a name like "shm+verbs"."""
+        return self._session.transport
+
+    def barrier(self) -> None:
+        """Returns once every rank has called it or ended."""
+        builtins.barrier(self._session)
+
+    def broadcast(self, x: Any, root: int = 0) -> Any:
+        """A copy of the root's `x`. Elsewhere `x` only sets the result's kind, and may be None."""
+        return builtins.broadcast(self._session, x, root)
+
+    def close(self) -> None:
+        """Ends this rank cleanly, and serves the others until all have ended or one fails."""
+        shutdown.close([self._session])
+
+    def __enter__(self) -> Communicator:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        shutdown.close([self._session], shutdown.describe_exit(error) if error else "")
+
+    def __repr__(self) -> str:
+        return f"<Communicator: rank {self.rank} of {self.size} on {self.transport}>"
+
+    def _counters(self) -> dict[str, int]:
+        return self._session.driver.counters()
+
+
+_lock = threading.Lock()
+_world: Communicator | None = None
+default: Communicator | None = None
+
+
+def init(
+    mpi_comm: Any = None, *, transport: str = "auto", timeout: float = _DEFAULT_TIMEOUT
+) -> Communicator:
+    """Joins the job that started this process, or the ranks of an mpi4py communicator.
+
+    Every rank calls it. Without `mpi_comm`, a second call returns the first one's communicator
+    while that is open. The first communicator is the default one until it is closed.
+    """
+    global _world, default
+    from ssp_coll._common.settings import TRANSPORTS
+
+    if not isinstance(transport, str) or transport not in TRANSPORTS:
+        raise UsageError(
+            f"transport={transport!r} is unknown",
+            fix=f"Use one of {', '.join(TRANSPORTS)}.",
+        )
+    if not isinstance(timeout, numbers.Real) or math.isnan(timeout) or timeout <= 0:
+        raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    if default and default._session.driver.forked:
+        default._session.check_open()
+
+    with _lock:
+        if mpi_comm is None and _world and not _world._session.closed:
+            return _reuse(_world, transport, timeout)
+        comm = _join(mpi_comm, transport, timeout)
+        if mpi_comm is None:
+            _world = comm
+        if default is None or default._session.closed:
+            default = comm
+    return comm
+
+
+def session_of(comm: Communicator | None) -> Session:
+    if comm is None:
+        comm = default or init()
+    if not isinstance(comm, Communicator):
+        raise UsageError(
+            f"comm must come from ssp_coll.init(), not be a {type(comm).__name__}",
+            fix="For an mpi4py communicator, pass comm=ssp_coll.init(mpi_comm).",
+        )
+    return comm._session
+
+
+def _join(mpi_comm: Any, transport: str, timeout: float) -> Communicator:
+    from ssp_coll import _bootstrap
+    from ssp_coll._common.settings import load_settings
+
+    settings = load_settings()
+    if settings.log:
+        show_log(settings.log)
+    if transport == "auto":
+        transport = settings.transport
+    if timeout == _DEFAULT_TIMEOUT and settings.timeout:
+        timeout = settings.timeout
+    job = _bootstrap.join(mpi_comm, timeout=timeout, settings=settings)
+    try:
+        session = Session(job, settings, transport, float(timeout))
+    finally:
+        job.close()
+    session.while_ended.append(builtins.join_as_ended_rank)
+    close_at_exit(session)
+    return Communicator(session)
+
+
+def _reuse(comm: Communicator, transport: str, timeout: float) -> Communicator:
+    if transport not in ("auto", comm.transport):
+        raise UsageError(
+            f"The job is already connected over {comm.transport}, not {transport}",
+            fix="Call init(transport=...) before anything else, or close the communicator first.",
+        )
+    if timeout != _DEFAULT_TIMEOUT:
+        comm._session.timeout = float(timeout)
+    return comm

@@ -1,0 +1,120 @@
+"""Parameter-server tables, whose shards the workers hold themselves."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from ssp_coll._api.communicator import Communicator, session_of
+from ssp_coll._arrays.views import Array
+from ssp_coll._common.checks import check_integer, check_name
+from ssp_coll._runtime.stats import Stats
+from ssp_coll._table import arguments
+from ssp_coll._table.state import TableState
+
+_DEFAULT_CACHE_BYTES = 256 << 20
+
+
+class Table:
+    """A `rows` by `cols` matrix that is spread over the ranks, and read with bounded staleness.
+
+    Every rank makes it with the same name, shape, dtype and staleness; none waits for another.
+    `init(row_ids)` gives the first values of some of this rank's rows, and is called in chunks.
+    Beside its shard, a rank holds at most `cache_bytes` of cached rows and pending increments.
+    """
+
+    __module__ = "ssp_coll"
+
+    def __init__(
+        self,
+        name: str,
+        rows: int,
+        cols: int,
+        dtype: Any = "float32",
+        *,
+        staleness: int = 0,
+        init: Callable[[Any], Any] | None = None,
+        cache_bytes: int | None = None,
+        comm: Communicator | None = None,
+    ) -> None:
+        check_name(name)
+        self._form = arguments.make_form(rows, cols, dtype, staleness)
+        if cache_bytes is None:
+            cache_bytes = _DEFAULT_CACHE_BYTES
+        cache_bytes = check_integer("cache_bytes", cache_bytes, 0, 2**63)
+        self._state = TableState.open(session_of(comm), name, self._form, init, cache_bytes)
+
+    def get(self, rows: Any, out: Any = None) -> Any:
+        """These rows, as an array of the same kind as `rows`, or in `out`.
+
+        After t calls of `clock`, they hold all of this rank's increments, and all that any rank
+        made before its own clock t - `staleness`. It waits for that, and may return newer ones.
+        """
+        ids, kind = arguments.row_ids(rows, self._form)
+        target, finish = arguments.result(ids, kind, out, self._form)
+        with self._state.turn:
+            self._state.get(ids, target)
+        return finish()
+
+    def inc(self, rows: Any, deltas: Any) -> None:
+        """Adds `deltas[i]` to row `rows[i]`. A row may be named more than once."""
+        ids, _ = arguments.row_ids(rows, self._form)
+        values = arguments.row_values(deltas, "deltas", len(ids), self._form)
+        with self._state.turn:
+            self._state.inc(ids, values)
+
+    def clock(self) -> None:
+        """Ends this rank's step, and sends its increments on their way. It waits for nobody."""
+        with self._state.turn:
+            self._state.clock()
+
+    def flush(self) -> None:
+        """Waits until every rank has come here or ended, and holds nobody up meanwhile.
+
+        Every increment is then in the shards and in what `get` returns, and clocks restart.
+        """
+        with self._state.turn:
+            self._state.flush()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Flushes, and writes the table to one file, atomically. Every rank calls it."""
+        from ssp_coll._table import checkpoint
+
+        with self._state.turn:
+            checkpoint.save(self._state, path)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Flushes, and replaces every row with a saved table's. Every rank calls it."""
+        from ssp_coll._table import checkpoint
+
+        with self._state.turn:
+            checkpoint.load(self._state, path)
+
+    @property
+    def owned_rows(self) -> Array:
+        """The ids of the rows that this rank holds, in rising order."""
+        return self._state.held().ids
+
+    @property
+    def shard(self) -> Array:
+        """A read-only view of `owned_rows`, in place.
+
+        It is stable only from a `flush` to a `barrier` that comes before any new `inc`.
+        """
+        return self._state.held().view()
+
+    def stats(self) -> Stats:
+        """`calls` counts `get` and `inc`, and the staleness is that of each `get`."""
+        return self._state.stats()
+
+    def close(self) -> None:
+        """Ends this rank's use of the table. Its increments count, and its shard is still served.
+
+        It never waits, and a second call is harmless.
+        """
+        self._state.release()
+
+    def __repr__(self) -> str:
+        terms = (f"{field}={value!r}" for field, value in self._form._asdict().items())
+        return f"Table({self._state.label}, {', '.join(terms)})"

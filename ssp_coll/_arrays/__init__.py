@@ -1,0 +1,1 @@
+"""The arrays that users pass, on the host or on a GPU."""

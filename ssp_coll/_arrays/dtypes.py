@@ -1,0 +1,40 @@
+"""The types of element that can be reduced."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ssp_coll._errors import UsageError
+
+# In the order of the native core's enums.
+DTYPES = (
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    "complex64",
+    "complex128",
+    "int32",
+    "int64",
+)
+
+
+def check_dtype(dtype: Any) -> str:
+    """The name of a NumPy or PyTorch dtype, or of anything that NumPy takes for one."""
+    name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES and dtype is not None:
+        try:
+            name = np.dtype(dtype).name
+        except (TypeError, ValueError):
+            name = repr(dtype)
+    if name not in DTYPES:
+        raise UsageError(
+            f"dtype {name} is not supported", fix=f"Convert to one of {', '.join(DTYPES)}."
+        )
+    return name
+
+
+def storage_dtype(dtype: str) -> np.dtype[Any]:
+    return np.dtype(np.uint16 if dtype == "bfloat16" else dtype)

@@ -1,0 +1,201 @@
+"""Works out from the environment which launcher started this process."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from ssp_coll._bootstrap import launcher_log, mpi
+from ssp_coll._bootstrap.rendezvous import (
+    BY_ADDRESS,
+    AddressRendezvous,
+    FileRendezvous,
+    LauncherLogRendezvous,
+    Rendezvous,
+    TorchStoreRendezvous,
+)
+from ssp_coll._errors import UsageError
+
+_FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # The batch script, salloc's shell and the like.
+
+
+class Origin:
+    """No launcher: a job of one rank."""
+
+    marks: tuple[str, ...] = ()
+    """Variables that this launcher sets for each rank. The first shows its presence."""
+    rank_variable = size_variable = ""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self.environ = environ
+
+    def present(self) -> bool:
+        return bool(self.environ.get(self.marks[0]))
+
+    def size(self) -> int | None:
+        return self._number(self.size_variable) if self.size_variable else 1
+
+    def rendezvous(self, generation: int, timeout: float) -> Rendezvous:
+        """`generation` counts the jobs that this process has joined before."""
+        if not self.size_variable:
+            return Rendezvous()
+        rank, size = self._number(self.rank_variable), self._number(self.size_variable)
+        if rank >= size:
+            raise UsageError(
+                f"{self.rank_variable}={rank} is not below {self.size_variable}={size}", code="E107"
+            )
+        return Rendezvous() if size == 1 else self._meet(rank, size, generation)
+
+    def _meet(self, rank: int, size: int, generation: int) -> Rendezvous:
+        if address := self.environ.get("SSP_RENDEZVOUS"):
+            return AddressRendezvous(rank, size, address, self.environ.get("SSP_SECRET", ""))
+        return self._meet_unaided(rank, size, generation)
+
+    def _meet_unaided(self, rank: int, size: int, generation: int) -> Rendezvous:
+        raise UsageError(
+            f"{self.size_variable} is {size}, but nothing says where the ranks meet",
+            code="E107",
+            fix=f"Start them with ssp-run, or {BY_ADDRESS}.",
+        )
+
+    def _number(self, variable: str) -> int:
+        text = self.environ.get(variable, "")
+        if not text.isdecimal() or int(text) >= 2**31:
+            raise UsageError(f"{variable} must be a whole number, not {text!r}", code="E107")
+        return int(text)
+
+    def _key(self, generation: int, *parts: str) -> str:
+        return hashlib.sha256(repr((generation, parts)).encode()).hexdigest()[:32]
+
+    def _values(self, *variables: str) -> list[str]:
+        return [self.environ.get(variable, "") for variable in variables]
+
+
+class _ByHand(Origin):
+    marks = rank_variable, size_variable = "SSP_RANK", "SSP_WORLD_SIZE"
+
+    def present(self) -> bool:
+        return any(self._values(*self.marks))
+
+
+class _SspRun(Origin):
+    marks = (launcher_log.VARIABLE,)
+    rank_variable, size_variable = "SSP_RUN_RANK", "SSP_RUN_SIZE"
+
+    def _meet(self, rank: int, size: int, generation: int) -> Rendezvous:
+        log = launcher_log.LauncherLog.inherit(self.environ[launcher_log.VARIABLE])
+        return LauncherLogRendezvous(rank, size, log, generation)
+
+
+class _TorchVariables(Origin):
+    """The convention of torch.distributed, without torchrun. These are not lone jobs."""
+
+    marks = ("MASTER_ADDR", "RANK", "WORLD_SIZE")
+    rank_variable, size_variable = "RANK", "WORLD_SIZE"
+
+    def present(self) -> bool:
+        return all(self._values(*self.marks))
+
+
+class _Torchrun(Origin):
+    marks = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
+    rank_variable, size_variable = "RANK", "WORLD_SIZE"
+
+    def _meet_unaided(self, rank: int, size: int, generation: int) -> Rendezvous:
+        run = self._values("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT")
+        if self.environ.get("LOCAL_WORLD_SIZE") == str(size):
+            # RUN/attempt_N/RANK/error.json, where RUN is new for each torchrun.
+            attempt = Path(self.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent
+            key = self._key(generation, str(attempt), *run)
+            return FileRendezvous(rank, size, key, one_host=True)
+        if self.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            return super()._meet_unaided(rank, size, generation)
+        host, secret = self._values("MASTER_ADDR", "SSP_SECRET")
+        key = self._key(generation, str(size), *run)
+        return TorchStoreRendezvous(rank, size, key, host, self._number("MASTER_PORT"), secret)
+
+
+class _Srun(Origin):
+    """Never through MPI: where PMI does not match, MPI_Init aborts or sees a job of one."""
+
+    marks = ("SLURM_STEP_ID", "SLURM_JOB_ID", "SLURM_PROCID")
+    rank_variable, size_variable = "SLURM_PROCID", "SLURM_NTASKS"
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        super().__init__(environ)
+        if "SLURM_STEP_NUM_TASKS" in environ:
+            self.size_variable = "SLURM_STEP_NUM_TASKS"
+
+    def present(self) -> bool:
+        return in_slurm_step(self.environ)
+
+    def _meet_unaided(self, rank: int, size: int, generation: int) -> Rendezvous:
+        step = self._values(
+            "SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID"
+        )
+        one_host = self.environ.get("SLURM_STEP_NUM_NODES") == "1"
+        return FileRendezvous(rank, size, self._key(generation, *step), one_host=one_host)
+
+
+class _Mpiexec(Origin):
+    marks: tuple[str, ...] = ("PMI_RANK", "PMIX_RANK", "PMI_ID")
+
+    def present(self) -> bool:
+        return any(self._values(*self.marks))
+
+    def size(self) -> int | None:
+        sizes = [name for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE") if name in self.environ]
+        return self._number(sizes[0]) if sizes else None
+
+    def rendezvous(self, generation: int, timeout: float) -> Rendezvous:
+        return mpi.from_world(self.size(), timeout)
+
+
+class _OwnMpiexec(_Mpiexec):
+    """Hydra or Open MPI's launcher, told by variables that srun's PMI does not set."""
+
+    marks = ("OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID")
+
+
+_BY_PRECEDENCE: tuple[type[Origin], ...] = (_ByHand, _Torchrun, _SspRun, _OwnMpiexec, _Srun)
+_LAST_RESORTS = (_Mpiexec, _TorchVariables)
+
+
+def in_slurm_step(environ: Mapping[str, str]) -> bool:
+    """Whether srun started this process. A batch script has SLURM_PROCID too, but no step."""
+    step = environ.get("SLURM_STEP_ID", "")
+    return step.isdecimal() and int(step) < _FIRST_SPECIAL_SLURM_STEP
+
+
+def find(environ: Mapping[str, str]) -> Origin:
+    """The innermost launcher: the one whose variables the fewest ancestors share."""
+    found = [origin for kind in _BY_PRECEDENCE if (origin := kind(environ)).present()]
+    if len(found) > 1:
+        ancestors = list(_ancestor_environments())
+        return min(found, key=lambda origin: _inherited_through(origin, ancestors))
+    found += [origin for kind in _LAST_RESORTS if (origin := kind(environ)).present()]
+    return found[0] if found else Origin(environ)
+
+
+def expected_size(environ: Mapping[str, str]) -> int | None:
+    return find(environ).size()
+
+
+def _inherited_through(origin: Origin, ancestors: list[dict[str, str]]) -> int:
+    for depth, ancestor in enumerate(ancestors):
+        if any(ancestor.get(mark) != origin.environ.get(mark) for mark in origin.marks):
+            return depth
+    return len(ancestors)
+
+
+def _ancestor_environments() -> Iterator[dict[str, str]]:
+    pid = os.getppid()
+    while pid > 1:
+        try:
+            entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+        except OSError:
+            return
+        yield dict(entry.partition("=")[::2] for entry in entries)

@@ -1,0 +1,48 @@
+"""Checks of the arguments that allreduces and tables share."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from ssp_coll._errors import UsageError
+
+_MAX_STALENESS = 2**62
+_MAX_NAME_BYTES = 1024
+
+
+def check_name(name: Any) -> str:
+    if not isinstance(name, str) or not name:
+        raise UsageError(
+            f"name must be a non-empty string, not {name!r:.60}",
+            fix="Give each quantity a name of its own, the same on every rank.",
+        )
+    try:
+        fits = len(name.encode()) <= _MAX_NAME_BYTES
+    except UnicodeEncodeError:
+        fits = False
+    if not fits:
+        raise UsageError(f"name must be valid Unicode of at most {_MAX_NAME_BYTES} bytes")
+    return name
+
+
+def check_staleness(staleness: Any) -> int:
+    return check_integer("staleness", staleness, 0, _MAX_STALENESS)
+
+
+def check_integer(argument: str, value: Any, least: int, most: int) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or not least <= number <= most:
+        span = f"from {least} to {most}" if most < 2**32 else f"of {least} or more"
+        raise UsageError(f"{argument} must be an integer {span}, not {value!r}")
+    return number
+
+
+def check_choice(argument: str, value: Any, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise UsageError(
+            f"{argument}={value!r} is unknown", fix=f"Use one of {', '.join(choices)}."
+        )

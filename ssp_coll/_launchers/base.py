@@ -1,0 +1,154 @@
+"""What every launcher is given, and what those that wrap another program share."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ssp_coll._errors import UsageError
+from ssp_coll._launchers.output import LabelledStream, Output, say
+from ssp_coll._launchers.supervisor import Supervisor
+
+LAUNCHERS = ("auto", "local", "srun", "mpiexec")
+
+# mpiexec and srun need time to end their ranks on other hosts.
+_WRAPPED_PATIENCE_SECONDS = 10.0
+_HOST = re.compile(r"(\w[\w.-]*)(?::([1-9]\d*))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
+    """The options of `ssp-run`."""
+
+    ranks: int
+    transport: str = "auto"
+    launcher: str = "auto"
+    hosts: str | None = None
+    """HOST[:RANKS], separated by commas."""
+    hostfile: Path | None = None
+    topology: Path | None = None
+    trace: Path | None = None
+    dry_run: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.ranks, int) or self.ranks < 1:
+            raise UsageError(f"A job needs at least 1 rank, not {self.ranks!r}", code="E107")
+        if self.launcher not in LAUNCHERS:
+            raise UsageError(
+                f"The launcher {self.launcher!r} is not one of {', '.join(LAUNCHERS)}", code="E107"
+            )
+        if self.hosts and self.hostfile:
+            raise UsageError("Both --hosts and --hostfile are given", code="E107", fix="Drop one.")
+        if self.hosts is not None:
+            place_ranks(self.hosts, self.ranks)
+
+
+def place_ranks(hosts: str, ranks: int) -> list[tuple[str, int]]:
+    """Consecutive ranks for each host. Hosts without a count share the rest evenly."""
+    entries = []
+    for text in hosts.split(","):
+        if not (match := _HOST.fullmatch(text.strip())):
+            raise UsageError(
+                f"--hosts has the entry {text!r}",
+                code="E107",
+                fix="Write HOST or HOST:RANKS, separated by commas.",
+            )
+        entries.append((match[1], int(match[2] or 0)))
+    uncounted = sum(not count for _, count in entries)
+    spare = ranks - sum(count for _, count in entries)
+    if spare > 0 and not uncounted:
+        raise UsageError(
+            f"--hosts has room for {ranks - spare} of the {ranks} ranks",
+            code="E107",
+            fix="Raise its counts, or leave them out.",
+        )
+    placed = []
+    for host, count in entries:
+        if not count:
+            count = -(-max(spare, 0) // uncounted)
+            spare, uncounted = spare - count, uncounted - 1
+        if count := min(count, ranks):
+            placed.append((host, count))
+            ranks -= count
+    return placed
+
+
+def shell_line(variables: Mapping[str, str], command: Sequence[str]) -> str:
+    assignments = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
+    return " ".join([*assignments, shlex.join(command)])
+
+
+class Launcher(ABC):
+    """The ranks' environment is `inherited` with `added` on top."""
+
+    def __init__(
+        self,
+        options: LaunchOptions,
+        argv: Sequence[str],
+        inherited: dict[str, str],
+        added: dict[str, str],
+    ) -> None:
+        self.options = options
+        self.program = [sys.executable, "-u", *argv]
+        self.added = added
+        self.environ = inherited | added
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The shell command that `run` amounts to."""
+
+    @abstractmethod
+    def run(self, output: Output) -> int: ...
+
+
+class Prefix(NamedTuple):
+    command: list[str]
+    """A program that starts ranks, with its options."""
+    label: bytes
+    """A pattern for its mark on a rank's output, with the rank as its group."""
+
+
+class Wrapper(Launcher):
+    """Hands the job to another program."""
+
+    @abstractmethod
+    def prefix(self) -> Prefix: ...
+
+    def describe(self) -> str:
+        return shell_line(self.added, self._command(self.prefix()))
+
+    def run(self, output: Output) -> int:
+        prefix = self.prefix()
+        command, label = self._command(prefix), re.compile(prefix.label)
+        streams = LabelledStream(label, output.stdout), LabelledStream(label, output.stderr)
+        with Supervisor(output, _WRAPPED_PATIENCE_SECONDS) as supervisor:
+            child = supervisor.start(command, self.environ, *streams)
+            supervisor.wait()
+        if supervisor.stopped_by:
+            return supervisor.report_stop()
+        if child.status:
+            say(f"{Path(command[0]).name} {child.ending()}{_first_error(output)}")
+        return child.shell_status()
+
+    def _command(self, prefix: Prefix) -> list[str]:
+        if ":" in self.program:
+            raise UsageError(
+                f"{Path(prefix.command[0]).name} would take the argument ':' for a new program",
+                code="E107",
+                fix="Join it to its option, as in --separator=:.",
+            )
+        return prefix.command + self.program
+
+
+def _first_error(output: Output) -> str:
+    raised = [(rank, words) for rank, words in output.last_words.items() if words.exception]
+    if not raised:
+        return ""
+    rank, words = min(raised, key=lambda item: (item[1].lost_a_peer(), item[1].raised_at))
+    return f"; the first error came from rank {rank}: {words.exception}"

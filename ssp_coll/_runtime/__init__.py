@@ -1,0 +1,1 @@
+"""What every kind of collective shares: the session, waits and their diagnosis, and the end."""

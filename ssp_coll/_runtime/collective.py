@@ -1,0 +1,128 @@
+"""What every open name has on this rank, whether it is an allreduce or a table."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from typing import Any
+
+from ssp_coll import _engine
+from ssp_coll._common.wording import list_ranks
+from ssp_coll._errors import MismatchError, SspError, UsageError
+from ssp_coll._runtime.session import Session
+from ssp_coll._runtime.stats import Stats
+
+
+class Collective:
+    channel: _engine.Channel
+    algorithm: str
+
+    def __init__(self, session: Session, name: str, terms: dict[str, Any], builtin: bool) -> None:
+        """`terms` must be equal on all ranks."""
+        self.session = session
+        self.name = name
+        self.builtin = builtin
+        self.key = f"!{name}" if builtin else session.key_of(name)
+        self.label = name if builtin else repr(name)
+        self.closed = False
+        self._terms = json.dumps(terms)
+        self._error: SspError | None = None
+
+    def identity(self, **context: Any) -> tuple[str, str, str, str]:
+        return self.key, self.label, self._terms, self.session.context(self.key, **context)
+
+    def register(self) -> None:
+        session = self.session
+        (session.builtins if self.builtin else session.collectives)[self.name] = self
+
+    def stop_calls(self) -> None:
+        """Makes the engine drop an unfinished call's result, and take no more calls."""
+        raise NotImplementedError
+
+    def check_usable(self) -> None:
+        self.session.check_open()
+        if self.closed:
+            raise UsageError(f"{self.label} has been closed or released", code="E104")
+        if self._error:
+            raise self._error.with_traceback(None)
+
+    def poison(self, cause: BaseException) -> None:
+        """After an error or interrupt in mid-call, a retry could count a contribution twice."""
+        if self._error is None:
+            self._error = (
+                cause
+                if isinstance(cause, SspError)
+                else SspError(
+                    f"An earlier call on {self.label} was interrupted by {type(cause).__name__}",
+                    code="E109",
+                    ranks=[self.session.rank],
+                )
+            )
+        self.stop_calls()
+
+    def check_handshake(self) -> None:
+        """Raises if the name's first use can never complete."""
+        if self.channel.connected():
+            return
+        session = self.session
+        # Read first, since a rank's offer always arrives before its end.
+        gone = session.driver.ended() - {session.rank}
+        offers = session.driver.offers().get(self.key, {})
+        terms = {rank: offer[0] for rank, offer in offers.items()} | {session.rank: self._terms}
+        if len(set(terms.values())) > 1:
+            raise session.fatal(self._mismatch({r: json.loads(t) for r, t in terms.items()}))
+        # An ended rank still joins a barrier or a broadcast.
+        if (absent := gone - offers.keys()) and not self.builtin:
+            raise session.fatal(
+                MismatchError(
+                    f"{list_ranks(absent).capitalize()} ended without ever using {self.label}, "
+                    f"which rank {session.rank} waits on",
+                    code="E112",
+                    ranks=sorted(absent),
+                )
+            )
+
+    def stats(self) -> Stats:
+        if self.session.driver.forked:
+            self.session.check_open()
+        return Stats(algorithm=self.algorithm, **self.channel.stats())
+
+    def report(self) -> None:
+        if self.session.observer and not self.builtin:
+            self.session.observer.report(self.name, self.stats())
+
+    def release(self) -> None:
+        """Never waits: the engine serves the name until every rank is done with it."""
+        session = self.session
+        if session.driver.forked:
+            return
+        with session.lock:
+            if self.closed or session.closed:
+                return
+            self.closed = True
+            try:
+                self.stop_calls()  # Its warning may have been made an error.
+            finally:
+                self.channel.release()
+                del session.collectives[self.name]
+                session.fast_calls.pop(self.name, None)
+                session.generations[self.name] += 1
+        self.report()
+
+    def _mismatch(self, terms: dict[int, dict[str, Any]]) -> MismatchError:
+        own = terms[self.session.rank]
+        same_kind = all(theirs["kind"] == own["kind"] for theirs in terms.values())
+        differences = []
+        for field in own if same_kind else ["kind"]:
+            ranks_by_value = defaultdict(list)
+            for rank, theirs in sorted(terms.items()):
+                value = theirs[field]
+                ranks_by_value[tuple(value) if isinstance(value, list) else value].append(rank)
+            if len(ranks_by_value) > 1:
+                values = (f"{v!r} on {list_ranks(ranks)}" for v, ranks in ranks_by_value.items())
+                differences.append(f"{field} is {' but '.join(values)}")
+        others = [rank for rank, theirs in terms.items() if theirs != own]
+        return MismatchError(
+            f"Ranks disagree on {self.label}: {'; '.join(differences)}",
+            ranks=sorted([self.session.rank, *others]),
+        )

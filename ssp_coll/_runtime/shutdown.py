@@ -1,0 +1,92 @@
+"""How a rank leaves its job: cleanly, serving until all have, or by telling them that it failed."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+from ssp_coll._errors import SspWarning
+from ssp_coll._runtime.session import Session
+from ssp_coll._runtime.waiting import SIGNAL_CHECK_SECONDS
+
+_GOODBYE_SECONDS = 5.0  # every peer is closing too, unless it has been stopped
+FAREWELL_SECONDS = 0.05  # just long enough for the news of a failure to leave
+
+open_sessions: list[Session] = []
+
+
+def close(sessions: Sequence[Session], failure: str = "", linger: float = FAREWELL_SECONDS) -> None:
+    """Ends this rank in all `sessions` before it waits in any, since peers may use any of them."""
+    closing = [session for session in sessions if _claim(session)]
+    try:
+        for session in closing:
+            _announce(session, failure)
+        _serve(closing)
+    except BaseException as error:
+        for session in closing:
+            session.driver.report_loss(session.rank, describe_exit(error))
+        raise
+    finally:
+        for session in closing:
+            open_sessions.remove(session)
+            session.driver.shut_down(linger if session.driver.failure() else _GOODBYE_SECONDS)
+            _write_records(session)
+    for session in closing:
+        if not (failure or session.failure_raised):
+            session.check_job()
+
+
+def describe_exit(error: BaseException) -> str:
+    """Why this rank failed, or nothing if `error` is a clean exit."""
+    if isinstance(error, SystemExit):
+        return "" if error.code in (None, 0) else f"it exited with status {error.code}"
+    first_line = str(error).partition("\n")[0][:500].encode(errors="replace").decode()
+    return f"it exited on {type(error).__name__}" + (f": {first_line}" if first_line else "")
+
+
+def _claim(session: Session) -> bool:
+    if session.driver.forked:
+        return False
+    with session.lock:
+        was_closed, session.closed = session.closed, True
+    return not was_closed
+
+
+def _announce(session: Session, failure: str) -> None:
+    if failure:
+        session.driver.report_loss(session.rank, failure)
+    for rank, reason in session.unresponsive.items():  # It would never let a clean end finish.
+        session.driver.report_loss(rank, reason)
+        session.failure_raised = True
+    with warnings.catch_warnings():
+        if session.driver.failure():
+            warnings.simplefilter("ignore")
+        for collective in [*session.collectives.values(), *session.builtins.values()]:
+            try:
+                collective.stop_calls()
+            except SspWarning as warning:  # Made an error, it must not keep the rank from ending.
+                print(f"ssp-coll: {warning}", file=sys.stderr)
+    session.driver.end()
+
+
+def _serve(sessions: Sequence[Session]) -> None:
+    while serving := [
+        (session, session.driver.news())
+        for session in sessions
+        if not session.driver.failure() and len(session.driver.ended()) < session.size
+    ]:
+        for session, news in serving:
+            for serve in session.while_ended:
+                serve(session)
+            if len(session.driver.ended()) < session.size:
+                session.driver.wait([], news, SIGNAL_CHECK_SECONDS / len(serving))
+
+
+def _write_records(session: Session) -> None:
+    for collective in session.collectives.values():
+        collective.report()
+    if session.settings.trace:
+        from ssp_coll._runtime.trace import write
+
+        write(session, session.settings.trace)

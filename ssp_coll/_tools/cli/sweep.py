@@ -1,0 +1,151 @@
+"""`ssp-run sweep`: runs a user's script at several stalenesses and reports which is best."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.machinery
+import sys
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ssp_coll._common.settings import load_settings
+from ssp_coll._errors import UsageError
+from ssp_coll._plans import ALGORITHMS
+from ssp_coll._tools.cli.lists import comma_list
+from ssp_coll.experiments import Goal, Setting, Straggler, run_sweep
+from ssp_coll.experiments._script import fill_in, run_script
+from ssp_coll.launch import LaunchOptions, launch, launch_options
+
+
+@click.command(context_settings={"allow_interspersed_args": False, "show_default": True})
+@launch_options
+@click.option(
+    "--staleness",
+    type=comma_list(click.IntRange(min=0)),
+    default="0,2,8",
+    help="Values for {staleness}.",
+)
+@click.option(
+    "--algorithm",
+    type=comma_list(click.Choice(["auto", *ALGORITHMS])),
+    default="auto",
+    help="Values for {algorithm}.",
+)
+@click.option(
+    "--straggler",
+    type=comma_list(lambda spec: None if spec == "none" else Straggler.parse(spec)),
+    default="none",
+    help="Sleeps at each step: none, random:PROB:MS, fixed:RANK:MS or rotate:MS.",
+)
+@click.option(
+    "--latency",
+    type=comma_list(click.FloatRange(min=0)),
+    help="Milliseconds by which delivery is delayed.",
+)
+@click.option(
+    "--seeds",
+    type=click.IntRange(1, 10_000),
+    metavar="N",
+    default=3,
+    help="Runs of each setting. {seed} counts from 0.",
+)
+@click.option("--metric", help="The recorded value that is judged.  [default: the first]")
+@click.option(
+    "--target",
+    type=float,
+    help="The value to reach.  [default: 1% short of where the lowest staleness ends]",
+)
+@click.option("--maximize", is_flag=True, help="Higher is better, as for an accuracy.")
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    help="The report's directory. A sweep resumes there.  [default: ssp-results/SCRIPT]",
+)
+@click.option("-m", "as_module", is_flag=True, help="SCRIPT names a module.")
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def sweep(
+    launch_options: LaunchOptions,
+    staleness: list[int],
+    algorithm: list[str],
+    straggler: list[Straggler | None],
+    latency: list[float] | None,
+    seeds: int,
+    out: Path | None,
+    as_module: bool,
+    script: str,
+    args: tuple[str, ...],
+    **goal_options: Any,
+) -> None:
+    """Find the staleness at which your script reaches its target soonest.
+
+    Runs SCRIPT for every combination of the lists, with {staleness}, {algorithm} and {seed}
+    replaced in ARGS, and reports on what it logs with ssp_coll.record(loss=...).
+    """
+    for name, values, default in (("staleness", staleness, 0), ("algorithm", algorithm, "auto")):
+        if values != [default] and not any(f"{{{name}}}" in word for word in args):
+            raise UsageError(
+                f"The script's arguments do not hold {{{name}}}, so it would never get the values",
+                code="E107",
+                fix=f"Add it where the script takes its {name}, as in `--{name} {{{name}}}`.",
+            )
+    environment = load_settings()
+    command = ["-m", script, *args] if as_module else [script, *args]
+    transport = launch_options.transport
+    parameters = {
+        "command": command,
+        "script_sha256": _digest(script, as_module),
+        "transport": environment.transport if transport == "auto" else transport,
+        "hosts": launch_options.hosts or launch_options.hostfile,
+        "topology": launch_options.topology or environment.topology,
+    }
+    settings = [
+        Setting(ranks=launch_options.ranks, algorithm=a, staleness=s, straggler=g, latency_ms=ms)
+        for ms, g, a, s in product(
+            latency or [environment.latency_ms], straggler, algorithm, staleness
+        )
+    ]
+    if launch_options.dry_run:
+        for seed, setting in product(range(seeds), settings):
+            launch(fill_in(command, setting, seed), launch_options)
+        return
+    name = script if as_module else Path(script).stem
+    out = out or Path("ssp-results", name)
+    goal = Goal(**goal_options)
+    run = partial(run_script, command, launch_options, out, goal)
+    title = f"Staleness sweep of {name}"
+    sys.exit(
+        run_sweep(
+            settings, range(seeds), run, out=out, title=title, parameters=parameters, goal=goal
+        )
+    )
+
+
+def _digest(script: str, as_module: bool) -> str | None:
+    """Tells an edited script from the one that earlier results came from."""
+    path: str | None = script
+    if as_module:
+        path = _module_file(script)
+    elif not Path(script).exists():
+        raise UsageError(f"There is no script {script}", code="E107", fix="Check the path.")
+    if path is None or not Path(path).is_file():
+        return None
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
+
+
+def _module_file(module: str) -> str | None:
+    """Where `python -m` finds it. Importing its parents would run the user's code here."""
+    places: list[str] | None = [str(Path.cwd()), *sys.path]
+    origin = None
+    for part in [*module.split("."), "__main__"]:
+        if places is None:
+            break
+        if (spec := importlib.machinery.PathFinder.find_spec(part, places)) is None:
+            return None
+        locations = spec.submodule_search_locations
+        origin, places = spec.origin, None if locations is None else list(locations)
+    return origin

@@ -1,0 +1,133 @@
+#include "ssp_coll/native/engine/control_plane.hpp"
+
+namespace ssp {
+
+ControlPlane::ControlPlane(rdma::Fabric& fabric, Listener& listener)
+    : fabric_(fabric), listener_(listener) {}
+
+void ControlPlane::tell_all(const Encoder& message) {
+  for (int peer = 0; peer < fabric_.size(); ++peer) {
+    if (peer != fabric_.rank() && !left_.count(peer)) fabric_.send_control(peer, message.bytes());
+  }
+}
+
+void ControlPlane::send_offer(int peer, const std::string& key, const Offer& offer) {
+  Encoder message;
+  message.put(Kind::offer).put(key).put(offer.signature).put(offer.context);
+  message.put(offer.memory).put(offer.address);
+  fabric_.send_control(peer, message.bytes());
+}
+
+void ControlPlane::announce_release(const std::string& key) {
+  tell_all(Encoder().put(Kind::release).put(key));
+}
+
+void ControlPlane::announce_end() {
+  if (ended_.insert(fabric_.rank()).second) tell_all(Encoder().put(Kind::end));
+}
+
+void ControlPlane::announce_goodbye() {
+  // Also to peers that said goodbye first: they stay for this answer.
+  for (int peer = 0; peer < fabric_.size(); ++peer) {
+    if (peer != fabric_.rank()) fabric_.send_control(peer, bytes_of(Kind::goodbye));
+  }
+}
+
+void ControlPlane::fail(const Failure& failure) {
+  if (failure_ || all_ended()) return;
+  failure_ = failure;
+  ++news_;
+  Encoder message;
+  message.put(Kind::failure).put(failure.kind).put(failure.rank).put(failure.witness);
+  tell_all(message.put(failure.reason));
+}
+
+void ControlPlane::post(const std::string& topic, const std::string& value) {
+  tell_all(Encoder().put(Kind::post).put(topic).put(value));
+}
+
+std::map<int, std::string> ControlPlane::posts(const std::string& topic) const {
+  auto found = posts_.find(topic);
+  return found == posts_.end() ? std::map<int, std::string>{} : found->second;
+}
+
+uint64_t ControlPlane::query() {
+  tell_all(Encoder().put(Kind::query).put(++queries_));
+  return queries_;
+}
+
+void ControlPlane::answer(int peer, uint64_t query) {
+  Encoder message;
+  message.put(Kind::report).put(query).put(note_);
+  for (const auto& [key, position] : listener_.positions()) message.put(key).put(position);
+  fabric_.send_control(peer, message.bytes());
+}
+
+void ControlPlane::read_report(int peer, Decoder& message) {
+  Report report{message.get<uint64_t>(), message.text(), {}};
+  while (!message.empty()) {
+    std::string key = message.text();
+    report.positions[key] = message.get<Position>();
+  }
+  reports_[peer] = std::move(report);
+}
+
+void ControlPlane::read_failure(int peer, Decoder& message) {
+  Failure failure{message.get<Failure::Kind>(), message.get<int>(), message.get<int>(),
+                  message.text()};
+  auto is_rank = [&](int rank) { return rank >= 0 && rank < fabric_.size(); };
+  if (!is_rank(failure.rank) || !is_rank(failure.witness)) failure.rank = failure.witness = peer;
+  // Seen from here, it is the other end of the broken link that is out of reach.
+  if (failure.rank == fabric_.rank()) std::swap(failure.rank, failure.witness);
+  fail(failure);
+}
+
+void ControlPlane::on_message(int peer, std::string_view bytes) {
+  Decoder message(bytes);
+  switch (message.get<Kind>()) {
+    case Kind::offer: {
+      std::string key = message.text();
+      handshakes_[key].offers[peer] = {message.text(), message.text(), message.text(),
+                                       message.get<Address>()};
+      listener_.on_handshake(key);
+      break;
+    }
+    case Kind::release: {
+      std::string key = message.text();
+      handshakes_[key].released.insert(peer);
+      listener_.on_handshake(key);
+      break;
+    }
+    case Kind::end:
+      ended_.insert(peer);
+      listener_.on_peer_ended();
+      break;
+    case Kind::goodbye:
+      left_.insert(peer);
+      goodbyes_.insert(peer);
+      // A rank leaves only after a failure, which it reports first, or once all have ended.
+      for (int rank = 0; rank < fabric_.size() && !failure_; ++rank) ended_.insert(rank);
+      break;
+    case Kind::failure:
+      read_failure(peer, message);
+      break;
+    case Kind::post: {
+      std::string topic = message.text();
+      posts_[topic][peer] = message.text();
+      break;
+    }
+    case Kind::query:
+      return answer(peer, message.get<uint64_t>());
+    case Kind::report:
+      return read_report(peer, message);
+    default:
+      throw rdma::TransportError("a control message of unknown kind arrived");
+  }
+  ++news_;
+}
+
+void ControlPlane::on_disconnect(int peer, const std::string& reason) {
+  if (left_.insert(peer).second) fail({Failure::Kind::lost, peer, fabric_.rank(), reason});
+}
+
+}  // namespace ssp

@@ -1,0 +1,127 @@
+// What this rank knows of its peers, kept current by control messages.
+#pragma once
+
+#include <limits>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "ssp_coll/native/engine/codec.hpp"
+
+namespace ssp {
+
+// The clock of a rank inside a flush, and the round of one that has ended: nobody waits for it.
+inline constexpr uint64_t kForever = std::numeric_limits<uint64_t>::max();
+
+// How far a rank has come on one name. A flush ends a round.
+struct Position {
+  uint64_t round = 0;
+  uint64_t clock = 0;
+};
+
+// Where one peer reaches a channel of this rank.
+struct Address {
+  rdma::RegionKey region;
+  uint64_t inbox = 0;  // offset of the mailboxes that this peer writes
+  uint32_t channel = 0;
+  uint16_t on_gpu = 0;
+  uint16_t forwards = 0;  // whether arrivals must wake the rank, because others wait behind it
+};
+
+// A peer's half of a name's first-use handshake.
+struct Offer {
+  std::string signature;  // must be equal on all ranks
+  std::string context;    // only for Python
+  std::string memory;     // how to reach the rank's GPU memory; empty for host memory
+  Address address;
+};
+
+struct Handshake {
+  std::map<int, Offer> offers;
+  std::set<int> released;
+};
+
+// A peer's answer to `ControlPlane::query`.
+struct Report {
+  uint64_t query = 0;
+  std::string note;
+  std::map<std::string, Position> positions;
+};
+
+struct Failure {
+  enum class Kind : uint8_t { lost, transport, resource, internal, gpu };
+  Kind kind;
+  int rank;
+  int witness;  // the rank that saw it first
+  std::string reason;
+};
+
+class ControlPlane {
+ public:
+  class Listener {
+   public:
+    virtual void on_handshake(const std::string& key) = 0;
+    virtual void on_peer_ended() = 0;
+    virtual std::map<std::string, Position> positions() const = 0;
+
+   protected:
+    ~Listener() = default;
+  };
+
+  ControlPlane(rdma::Fabric&, Listener&);
+
+  void send_offer(int peer, const std::string& key, const Offer&);
+  void announce_release(const std::string& key);
+  void announce_end();
+  void announce_goodbye();
+  // Keeps the first failure and tells every peer, so that all of them name the same cause.
+  void fail(const Failure&);
+  // Sets this rank's entry under `topic` on every peer.
+  void post(const std::string& topic, const std::string& value);
+  // Asks every peer for a Report, and returns the number that the answers will carry.
+  uint64_t query();
+  // What this rank's reports say about its blocked threads.
+  void set_note(std::string note) { note_ = std::move(note); }
+
+  void on_message(int peer, std::string_view message);
+  void on_disconnect(int peer, const std::string& reason);
+
+  const std::map<std::string, Handshake>& handshakes() const { return handshakes_; }
+  const Handshake& handshake(const std::string& key) { return handshakes_[key]; }
+  void forget(const std::string& key) { handshakes_.erase(key); }
+  std::map<int, std::string> posts(const std::string& topic) const;
+  const std::map<int, Report>& reports() const { return reports_; }
+  const std::optional<Failure>& failure() const { return failure_; }
+  const std::set<int>& ended() const { return ended_; }
+  bool all_ended() const { return ended_.size() == static_cast<size_t>(fabric_.size()); }
+  bool all_peers_left() const { return left_.size() + 1 == static_cast<size_t>(fabric_.size()); }
+  // A peer that has only been disconnected may still hold this rank's memory.
+  bool said_goodbye(int peer) const { return goodbyes_.count(peer); }
+  // Rises with everything that a waiting Python thread may have to act on.
+  uint64_t news() const { return news_; }
+
+ private:
+  enum class Kind : uint8_t { offer, release, end, goodbye, failure, post, query, report };
+
+  void tell_all(const Encoder&);
+  void answer(int peer, uint64_t query);
+  void read_report(int peer, Decoder&);
+  void read_failure(int peer, Decoder&);
+
+  rdma::Fabric& fabric_;
+  Listener& listener_;
+  std::map<std::string, Handshake> handshakes_;
+  std::map<std::string, std::map<int, std::string>> posts_;
+  std::map<int, Report> reports_;
+  std::optional<Failure> failure_;
+  std::set<int> ended_;
+  std::set<int> left_;
+  std::set<int> goodbyes_;
+  std::string note_;
+  uint64_t queries_ = 0;
+  uint64_t news_ = 0;
+};
+
+}  // namespace ssp
