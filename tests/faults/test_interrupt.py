@@ -162,7 +162,7 @@ def test_no_interrupt_lets_a_retry_count_twice(comm, form):
 def test_an_interrupt_between_the_names_of_flush_all_poisons_those_begun(comm):
     first, second = (WeakAllreduce(name, 3, "f8") for name in ("first", "second"))
     with (
-        mock.patch.object(second._stream, "start_flush", side_effect=KeyboardInterrupt),
+        mock.patch.object(second._state, "start_flush", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         flush_all()

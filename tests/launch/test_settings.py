@@ -6,11 +6,11 @@ import pytest
 from rdma.verbs_options import VerbsOptions
 from ssp_coll import UsageError
 from ssp_coll._bootstrap import origin
-from ssp_coll._common.settings import VARIABLES, load_settings
+from ssp_coll._common.settings import VARIABLES, Settings, load_settings
 
 
 def test_unset_and_empty_variables_give_the_defaults():
-    assert load_settings(dict.fromkeys(VARIABLES, "")) == _settings.Settings()
+    assert load_settings(dict.fromkeys(VARIABLES, "")) == Settings()
 
 
 def test_every_variable_is_read():
@@ -20,7 +20,7 @@ def test_every_variable_is_read():
     environ = dict(f"SSP_{pair}".split("=") for pair in text.split())
     assert set(environ) == set(VARIABLES)
     verbs = VerbsOptions(("a", "b"), 2, 0, 3, 106, 4, False, 5, 6, False)
-    assert load_settings(environ) == _settings.Settings(
+    assert load_settings(environ) == Settings(
         "tcp", 1.5, "ib0", Path("/t.toml"), Path.cwd() / "out", 2.0, "off", verbs
     )
 
