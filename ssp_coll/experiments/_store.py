@@ -8,7 +8,7 @@ import fcntl
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +27,15 @@ PLOT_FORMATS = ("svg", "png")
 _MUST_MATCH = ("cpu", "cores", "ssp_coll")
 _ELSEWHERE = "Give another --out, or delete that directory."
 
-Runs = dict[tuple[Setting, int], Outcome]
+Key = tuple[Setting, int]
+Runs = dict[Key, Outcome]
 
 
 class Store:
-    """The content of `results.json`. `runs` is keyed by setting and seed."""
+    """The content of `results.json`. `runs` is keyed by setting and seed.
+
+    `machine` is where the runs were made. `drift` says how this machine and release differ from it.
+    """
 
     def __init__(self, directory: Path, title: str, parameters: Mapping[str, Any]) -> None:
         self.directory = directory
@@ -39,6 +43,7 @@ class Store:
         self.parameters: dict[str, Any] = plain(parameters)
         self.machine = describe_machine()
         self.runs: Runs = {}
+        self.drift: list[str] = []
         self._path = directory / "results.json"
         if self._path.exists():
             self._resume()
@@ -63,33 +68,47 @@ class Store:
             },
         )
 
+    def missing(self, wanted: Sequence[Key]) -> list[Key]:
+        """The runs to make. Failed ones are repeated, but only where their times would compare."""
+        absent = [key for key in wanted if key not in self.runs]
+        if not self.drift:
+            return [key for key in wanted if key in absent or self.runs[key].status == "failed"]
+        if absent:
+            raise UsageError(
+                f"{self.directory} lacks {len(absent)} of the {len(wanted)} runs, and new ones "
+                f"would not compare with those it holds: {'; '.join(self.drift)}",
+                code="E107",
+                fix="Ask only for its settings and seeds to get their report, or give another "
+                "--out to measure anew.",
+            )
+        return []
+
     def _resume(self) -> None:
         try:
             stored = json.loads(self._path.read_bytes())
             if (stored["format"], stored["format_version"]) != (FORMAT, FORMAT_VERSION):
                 raise ValueError("another format")
             runs = dict(map(_parse_run, stored["runs"]))
-            before = stored["parameters"] | {key: stored["machine"][key] for key in _MUST_MATCH}
+            parameters, machine = dict(stored["parameters"]), stored["machine"]
+            drift = _changes({key: machine[key] for key in _MUST_MATCH}, self.machine, _MUST_MATCH)
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
             raise UsageError(
                 f"{self._path} does not hold a sweep of format version {FORMAT_VERSION}",
                 code="E108",
                 fix="Give another --out, or use the release that wrote it.",
             ) from None
-        now = self.parameters | {key: self.machine[key] for key in _MUST_MATCH}
-        changes = [
-            f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
-            for key in before | now
-            if before.get(key) != now.get(key)
-        ]
-        if not changes:
-            self.runs = runs
-        elif any(outcome.status != "failed" for outcome in runs.values()):
+        if all(outcome.status == "failed" for outcome in runs.values()):
+            return
+        # Parameters that the release which made the runs did not know cannot tell against them.
+        release_differs = machine["ssp_coll"] != self.machine["ssp_coll"]
+        keys = parameters if release_differs else parameters | self.parameters
+        if changes := _changes(parameters, self.parameters, keys):
             raise UsageError(
                 f"{self.directory} holds results of another experiment: {'; '.join(changes)}",
                 code="E107",
                 fix=_ELSEWHERE,
             )
+        self.runs, self.parameters, self.machine, self.drift = runs, parameters, machine, drift
 
     def _refuse_foreign_files(self) -> None:
         plots = (f"{plot}.{suffix}" for plot in PLOTS for suffix in PLOT_FORMATS)
@@ -130,7 +149,15 @@ def claim(directory: Path) -> Iterator[None]:
         os.close(handle)
 
 
-def _parse_run(run: dict[str, Any]) -> tuple[tuple[Setting, int], Outcome]:
+def _changes(before: Mapping[str, Any], now: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
+    return [
+        f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
+        for key in keys
+        if before.get(key) != now.get(key)
+    ]
+
+
+def _parse_run(run: dict[str, Any]) -> tuple[Key, Outcome]:
     spec = run["setting"]["straggler"]
     setting = Setting(**run["setting"] | {"straggler": spec and Straggler.parse(spec)})
     outcome = Outcome(
@@ -148,4 +175,4 @@ def _parse_run(run: dict[str, Any]) -> tuple[tuple[Setting, int], Outcome]:
 
 
 def _number(stored: float | None) -> float:
-    return math.nan if stored is None else float(stored)
+    return math.nan if stored is None else stored + 0  # Refuses what is not a number.

@@ -15,7 +15,7 @@ from ssp_coll.experiments import _wording
 from ssp_coll.experiments._csv import as_csv
 from ssp_coll.experiments._files import write_atomically
 from ssp_coll.experiments._model import Goal, Outcome, Setting
-from ssp_coll.experiments._store import Store, claim
+from ssp_coll.experiments._store import Key, Store, claim
 from ssp_coll.experiments._summary import Summary, judged_metric, summarize
 
 
@@ -55,17 +55,17 @@ def run_sweep(
 
 def _run_missing(
     store: Store,
-    wanted: list[tuple[Setting, int]],
+    wanted: list[Key],
     run: Callable[[Setting, int], Outcome],
     goal: Goal,
 ) -> None:
-    done = {key for key, outcome in store.runs.items() if outcome.status != "failed"}
-    missing = [key for key in wanted if key not in done]
-    if done:
+    missing = store.missing(wanted)
+    if kept := len(store.runs.keys() - missing):
         _tell(
-            f"Keeping {_wording.counted(len(done), 'run')} in {store.directory}; "
-            f"{len(missing)} to go."
+            f"Keeping {_wording.counted(kept, 'run')} in {store.directory}; {len(missing)} to go."
         )
+    if store.drift:
+        _tell(f"They were not made here: {'; '.join(store.drift)}.")
     store.save()  # An unwritable directory shows now, and not after the first run.
     for number, (setting, seed) in enumerate(missing, 1):
         _tell(

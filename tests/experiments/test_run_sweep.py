@@ -123,10 +123,22 @@ def test_results_of_another_experiment_are_left_alone(sweep, no_plots, tmp_path)
     with pytest.raises(UsageError, match=r"lr was 0\.1 and is now 0\.2"):
         sweep(never, parameters={"lr": 0.2})
     assert results(tmp_path) == before
-    before["machine"]["cpu"] = "an abacus"
+
+
+@pytest.mark.parametrize("key", ["cpu", "cores", "ssp_coll"])
+def test_runs_made_elsewhere_are_judged_but_not_extended(sweep, no_plots, tmp_path, key):
+    sweep(lambda setting, seed: Outcome(status="failed") if seed else halving(setting, seed))
+    before = results(tmp_path)
+    before["machine"][key] = "another"
     (tmp_path / "results.json").write_text(json.dumps(before))
-    with pytest.raises(UsageError, match="cpu was 'an abacus'"):
-        sweep(never)
+    with pytest.raises(UsageError, match=f"lacks 3 of the 9 runs.*{key} was 'another'"):
+        sweep(never, seeds=range(3))
+    assert results(tmp_path) == before
+    assert sweep(never, goal=Goal(target=0.5)) == 1
+    after = results(tmp_path)
+    assert (after["machine"], after["runs"]) == (before["machine"], before["runs"])
+    assert after["summary"]["settings"][0]["steps_to_target"]["mean"] == 1
+    assert csv_rows(tmp_path)[0][f"machine.{key}"] == "another"
 
 
 def test_a_sweep_in_which_all_failed_does_not_block_the_corrected_one(sweep, no_plots):
