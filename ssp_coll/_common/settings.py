@@ -26,8 +26,8 @@ class Settings:
     trace: Path | None = None
     latency_ms: float = 0.0
     gpudirect: str = "auto"
-    log: str | None = None
     verbs: VerbsOptions = field(default_factory=VerbsOptions)
+    log: str | None = None
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
