@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import IntEnum
 from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
 
@@ -23,6 +25,17 @@ class Gid:
         return self.kind == "RoCE v2" and not self.address.is_link_local
 
 
+class PciDistance(IntEnum):
+    """What traffic between two PCI devices has to cross."""
+
+    SWITCH = 1
+    """Only PCIe switches."""
+    CPU = 2
+    """The processor of one NUMA node."""
+    NODES = 3
+    """The link between NUMA nodes."""
+
+
 @dataclass(frozen=True)
 class PciLocation:
     """Where a PCI device sits. A virtual device has neither a path nor a node."""
@@ -38,6 +51,18 @@ class PciLocation:
                 break
             count += 1
         return count
+
+    def farthest(self, others: Iterable[PciLocation]) -> PciDistance | None:
+        """The distance to the farthest of `others`. None if a device is not on the PCI bus."""
+        distance = PciDistance.SWITCH
+        for other in others:
+            if not self.pci_path or not other.pci_path:
+                return None
+            if self.numa_node != other.numa_node:
+                distance = PciDistance.NODES
+            elif self.shared_bridges(other) < 2:  # the first is the host bridge
+                distance = max(distance, PciDistance.CPU)
+        return distance
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from rdma import ResourceError, TransportError, _fabric
 from rdma._agreement import Allgather, run_step
 from rdma._handover import MAX_STRANGERS, Hub, Spoke
+from rdma.devices import PciDistance
 from rdma.routes import Endpoint, choose_routes, needs_verbs
 from rdma.verbs_options import VerbsOptions
 
@@ -34,6 +35,10 @@ class Connection:
     """Why `auto` put some pair on tcp although one of its hosts has an RDMA device."""
     numa_cpus: tuple[int, ...]
     """The processors nearest to this rank's RDMA device. Empty if it uses none."""
+    gpu_distance: PciDistance | None
+    """From `gpu_pci` to the farthest RDMA device in use. None if that is absent or unknown."""
+    network_warning: str | None
+    """Why verbs does not run on the network that was first chosen, and how to skip that one."""
 
 
 def connect(
@@ -71,9 +76,14 @@ def connect(
         for peer, connection in sockets.items():
             setup.router.adopt_socket(peer, connection.detach())
         on_failure.pop_all()
-    numa_cpus = setup.verbs.numa_cpus if setup.verbs else ()
     return Connection(
-        setup.router, routing.routes, routing.label, routing.fallback_reason, numa_cpus
+        setup.router,
+        routing.routes,
+        routing.label,
+        routing.fallback_reason,
+        setup.verbs.numa_cpus if setup.verbs else (),
+        setup.verbs.gpu_distance if setup.verbs else None,
+        None,
     )
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import rdma
 from rdma import _fabric, devices
 from rdma.device_choice import Rail, Seat, VerbsUnavailable, choose_rails
+from rdma.devices import PciDistance
 from rdma.verbs_options import VerbsOptions
 
 __all__ = ["OpenVerbs", "Placement", "VerbsUnavailable", "open_transport", "place_rank"]
@@ -28,6 +29,7 @@ class OpenVerbs:
     transport: _fabric.Transport
     link_layer: str
     numa_cpus: tuple[int, ...]
+    gpu_distance: PciDistance | None
 
 
 def place_rank(options: VerbsOptions, seat: Seat, sysfs: Path = devices.SYSFS) -> Placement:
@@ -40,13 +42,6 @@ def place_rank(options: VerbsOptions, seat: Seat, sysfs: Path = devices.SYSFS) -
         if cpus:  # a rank that may not run there is better off with its own node's memory
             return Placement(rails, home, cpus)
     return Placement(rails, None, frozenset())
-
-
-def ack_timeout_exponent(timeout: float) -> int:
-    """The longest retry interval, from 67 ms to 1 s, that gives up well within `timeout`."""
-    tries = 7
-    fitting = (power for power in range(18, 14, -1) if tries * 4.096e-6 * 2**power <= timeout / 4)
-    return next(fitting, 14)
 
 
 def open_transport(
@@ -65,10 +60,9 @@ def open_transport(
     rails = [(rail.port.device, rail.port.number, rail.gid.index) for rail in placement.rails]
     node = -1 if placement.numa_node is None else placement.numa_node
     try:
-        transport = _fabric.open_verbs(
-            rank, size, rails, options, ack_timeout_exponent(timeout), node
-        )
+        transport = _fabric.open_verbs(rank, size, rails, options, timeout, node)
     except rdma.TransportError as error:
         raise VerbsUnavailable(str(error), has_device=True) from None
     link_layer = placement.rails[0].port.link_layer
-    return OpenVerbs(transport, link_layer, tuple(sorted(placement.numa_cpus)))
+    distance = gpu.farthest(rail.port.location for rail in placement.rails) if gpu else None
+    return OpenVerbs(transport, link_layer, tuple(sorted(placement.numa_cpus)), distance)

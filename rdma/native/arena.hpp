@@ -9,7 +9,7 @@
 
 namespace rdma {
 
-// Thread-safe, since a region can be dropped anywhere.
+// Thread-safe. Backing and freeing memory are slow, so neither happens under a mutex of the arena.
 class Arena : public std::enable_shared_from_this<Arena> {
  public:
   Arena();
@@ -22,7 +22,8 @@ class Arena : public std::enable_shared_from_this<Arena> {
   // For a region that lies elsewhere.
   uint64_t fresh_id() { return ++last_id_; }
 
-  int fd() const { return file_.get(); }
+  // Not at the same time as `close`.
+  int fd() const { return file_ ? file_->get() : -1; }
   void add_counters(Counters&);
   // Regions keep their contents from here on, even once dropped: peers may still be reading.
   void close();
@@ -30,20 +31,27 @@ class Arena : public std::enable_shared_from_this<Arena> {
  private:
   class Block;
 
-  // These need the mutex.
-  uint64_t carve(uint64_t bytes);
+  // Keeps the descriptor open for a call that is under way. Null once the arena is closed.
+  std::shared_ptr<const Descriptor> hold_file();
+  // The same, but throws TransportError in place of null. `action` follows "cannot".
+  std::shared_ptr<const Descriptor> require_file(const char* action);
+  uint64_t carve(const Descriptor& file, uint64_t bytes);
   void give_back(uint64_t offset, uint64_t bytes);
-  void back(std::byte* data, uint64_t offset, uint64_t bytes);
-  void punch(uint64_t offset, uint64_t bytes);
+  void add_gap(uint64_t offset, uint64_t bytes);
+  void check_headroom(uint64_t step, uint64_t needed);
 
   const Birthplace birthplace_;
-  std::mutex mutex_;
-  Descriptor file_;
-  uint64_t file_bytes_ = 0;
-  uint64_t committed_bytes_ = 0;
-  uint64_t unchecked_bytes_ = 0;
+  std::atomic<uint64_t> file_bytes_{0};
+  std::atomic<uint64_t> committed_bytes_{0};
+  std::atomic<uint64_t> unchecked_bytes_{0};
   std::atomic<uint64_t> last_id_{0};
-  std::map<uint64_t, uint64_t> free_;  // offset -> bytes; neighbours are merged
+
+  // Growing the file can wait for another thread's commit, so `find` does not share this one.
+  std::mutex gaps_mutex_;
+  std::map<uint64_t, uint64_t> gaps_;  // offset -> bytes; neighbours are merged
+
+  std::mutex mutex_;
+  std::shared_ptr<const Descriptor> file_;
   std::unordered_map<uint64_t, std::weak_ptr<Region>> live_;
 };
 

@@ -1,7 +1,8 @@
 // One-sided memory between the ranks of a job. This header is all that a user of the layer sees.
 //
-// Nothing here blocks, and nothing is thread-safe except where it says so: the caller holds one
-// lock around a fabric and its links.
+// The caller holds one lock around a fabric and its links, and nothing under it waits for a peer.
+// The calls marked "needs no lock" can take seconds. Any thread may make them at any time, also
+// during `close` and each other, and they hold nothing for long that the locked calls need.
 #pragma once
 
 #include <cstddef>
@@ -43,7 +44,8 @@ struct RegionKey {
 class Region {
  public:
   virtual ~Region() = default;
-  // Backs the first `bytes` with memory, so that touching them cannot fail. Throws ResourceError.
+  // Backs the first `bytes` with memory, so that touching them cannot fail. Throws ResourceError,
+  // or TransportError if the fabric closes first. Needs no lock.
   virtual void commit(size_t bytes) = 0;
   // True for GPU memory (see Fabric::enroll_device), which host code must never dereference.
   virtual bool on_device() const { return false; }
@@ -116,12 +118,13 @@ class Fabric {
   virtual int size() const = 0;
 
   // A region for exchanges with `peers`, of which the first `committed` bytes are backed at once.
+  // Throws as Region::commit does. Needs no lock.
   virtual std::shared_ptr<Region> allocate(size_t bytes, size_t committed,
                                            const std::vector<int>& peers) = 0;
 
   // A region over the caller's GPU memory, which it keeps alive. Only verbs links can write from
   // or to it. `dmabuf_fd` stays the caller's; -1 registers the address instead (nvidia-peermem).
-  // A refusal, or a fabric without verbs, throws TransportError and harms nothing.
+  // A refusal, or a fabric without verbs, throws TransportError and harms nothing. Needs no lock.
   virtual std::shared_ptr<Region> enroll_device(std::shared_ptr<std::byte> memory, size_t bytes,
                                                 int dmabuf_fd) = 0;
 
@@ -152,6 +155,9 @@ class Fabric {
 
   // True once every control message has been handed to the kernel, or its peer is gone.
   virtual bool control_drained() const = 0;
+
+  // Replaces the job's timeout, half of which a peer's host or port may stay silent.
+  virtual void set_timeout(double seconds) = 0;
 
   // Running totals, named like "verbs.inline_posts".
   virtual Counters counters() const = 0;

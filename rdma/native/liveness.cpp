@@ -11,16 +11,25 @@
 namespace rdma {
 namespace {
 
-constexpr double kLooksPerSilence = 4;
+constexpr uint64_t kLooksPerSilence = 4;
 constexpr int kUnansweredTries = 2;  // one may simply be on its way
 constexpr int kMaxKeepaliveProbes = 127;
 
 }  // namespace
 
-// Half the timeout, so that the cut is reported before a wait on that peer runs out.
+double allowed_silence_seconds(double timeout_seconds) {
+  return std::clamp(timeout_seconds / 2, 1.0, 3600.0);
+}
+
+// This clock runs on while the host is suspended, so that `acknowledge` notices.
 Liveness::Liveness(double timeout_seconds)
-    : silence_seconds_(std::clamp(timeout_seconds / 2, 1.0, 3600.0)),
-      timer_(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "create a timer") {
+    : timer_(timerfd_create(CLOCK_BOOTTIME, TFD_CLOEXEC | TFD_NONBLOCK), "create a timer") {
+  set_timeout(timeout_seconds);
+}
+
+void Liveness::set_timeout(double seconds) {
+  silence_seconds_ = allowed_silence_seconds(seconds);
+  punctual_looks_ = 0;
   const auto nanoseconds = static_cast<int64_t>(silence_seconds_ / kLooksPerSilence * 1e9);
   const timespec period{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
   const itimerspec schedule{period, period};
@@ -36,12 +45,15 @@ void Liveness::watch(int socket) const {
   setsockopt(socket, SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
 }
 
-void Liveness::acknowledge() const {
+void Liveness::acknowledge() {
   uint64_t expirations;
-  [[maybe_unused]] const ssize_t ignored = read(timer(), &expirations, sizeof expirations);
+  if (read(timer(), &expirations, sizeof expirations) < 0) return;
+  punctual_looks_ = expirations > 1 ? 0 : punctual_looks_ + 1;
 }
 
 std::string Liveness::diagnose(int socket) const {
+  // A rank that missed a look was suspended, and the network may wake later than it does.
+  if (punctual_looks_ < kLooksPerSilence) return "";
   tcp_info info{};
   socklen_t length = sizeof info;
   if (getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &length) != 0) return "";

@@ -9,20 +9,27 @@
 
 namespace rdma {
 
+// How long a peer's host or port may stay silent. It is half the timeout, so that a cut is
+// reported before a wait on that peer runs out.
+double allowed_silence_seconds(double timeout_seconds);
+
 class Liveness {
  public:
   explicit Liveness(double timeout_seconds);
 
+  // The sockets must then be watched anew.
+  void set_timeout(double seconds);
   void watch(int socket) const;
   // Readable when it is time to look at the sockets again, until `acknowledge`.
   int timer() const { return timer_.get(); }
-  void acknowledge() const;
+  void acknowledge();
   // Why the socket counts as cut, or "" if it does not.
   std::string diagnose(int socket) const;
   void close() { timer_.close(); }
 
  private:
-  double silence_seconds_;
+  double silence_seconds_ = 0;
+  uint64_t punctual_looks_ = 0;  // in a row
   Descriptor timer_;
 };
 

@@ -1,5 +1,5 @@
 // The Python face of the fabric. The engine takes a Fabric from here and calls it natively; the
-// methods are for set-up, diagnosis and tests, and rely on the GIL as their lock.
+// methods are for set-up, diagnosis and tests, and rely on the GIL as the lock.
 #include <fcntl.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
@@ -18,6 +18,8 @@ using namespace nb::literals;
 
 namespace rdma {
 namespace {
+
+using NeedsNoLock = nb::call_guard<nb::gil_scoped_release>;
 
 struct PeerView {
   std::shared_ptr<const std::byte> data;
@@ -93,7 +95,7 @@ void bind_memory(nb::module_& module) {
   static PyType_Slot peer_slots[] = {{Py_bf_getbuffer, (void*)peer_buffer}, {0, nullptr}};
   nb::class_<PeerView>(module, "PeerView", nb::type_slots(peer_slots));
   nb::class_<Region>(module, "Region", nb::type_slots(region_slots))
-      .def("commit", &Region::commit, "size"_a)
+      .def("commit", &Region::commit, "size"_a, NeedsNoLock())
       .def_prop_ro("size", &Region::size)
       .def_prop_ro("key",
                    [](const Region& self) { return nb::bytes(&self.key(), sizeof(RegionKey)); });
@@ -143,7 +145,7 @@ void bind_fabric(nb::module_& module) {
       .def_prop_ro("size", &Fabric::size)
       .def_prop_ro("fd", &Fabric::fd)
       .def_prop_ro("control_drained", &Fabric::control_drained)
-      .def("allocate", &Fabric::allocate, "size"_a, "committed"_a, "peers"_a)
+      .def("allocate", &Fabric::allocate, "size"_a, "committed"_a, "peers"_a, NeedsNoLock())
       .def(
           "enroll_device",
           [](Fabric& self, uintptr_t address, size_t size, int dmabuf_fd) {
@@ -151,7 +153,7 @@ void bind_fabric(nb::module_& module) {
                                                       [](std::byte*) {});
             return self.enroll_device(borrowed, size, dmabuf_fd);
           },
-          "address"_a, "size"_a, "dmabuf_fd"_a = -1)
+          "address"_a, "size"_a, "dmabuf_fd"_a = -1, NeedsNoLock())
       .def("link", &Fabric::link, "peer"_a, nb::rv_policy::reference_internal)
       .def(
           "send_control",
@@ -163,6 +165,7 @@ void bind_fabric(nb::module_& module) {
       .def("poll", collect<&Fabric::poll>)
       .def("poll_events", collect<&Fabric::poll_events>)
       .def("arm", &Fabric::arm, "level"_a)
+      .def("set_timeout", &Fabric::set_timeout, "seconds"_a)
       .def("counters", &Fabric::counters)
       .def("close", &Fabric::close);
 }

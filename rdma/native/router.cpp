@@ -240,6 +240,16 @@ bool Router::control_drained() const {
   });
 }
 
+void Router::set_timeout(double seconds) {
+  if (!is_open()) return;
+  liveness_.set_timeout(seconds);
+  for (const Peer& peer : peers_) {
+    if (peer.socket_link && peer.socket_link->socket() >= 0)
+      liveness_.watch(peer.socket_link->socket());
+  }
+  if (verbs_) verbs_->set_timeout(seconds);
+}
+
 Counters Router::counters() const {
   Counters counters{{"tcp.sends", sockets_.sends},
                     {"tcp.receives", sockets_.receives},

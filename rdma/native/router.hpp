@@ -33,6 +33,7 @@ class Router final : public Fabric {
   bool arm(Wake) override;
   int fd() const override { return sockets_.poller.fd(); }
   bool control_drained() const override;
+  void set_timeout(double seconds) override;
   Counters counters() const override;
   void close() override;
 
@@ -62,7 +63,7 @@ class Router final : public Fabric {
   std::shared_ptr<Transport> verbs_;
   bool uses_tcp_ = false;
   bool setup_queued_ = false;
-  bool closed_ = false;
+  std::atomic<bool> closed_{false};
   uint64_t discarded_writes_ = 0;
 };
 

@@ -18,6 +18,8 @@ class Transport {
   virtual void attach(SetupSender) {}
   virtual void on_setup(int /*peer*/, std::string_view /*message*/, Receiver&) {}
 
+  // The next three need no lock. This one says where memory that is not backed yet should lie.
+  virtual void place(std::byte* /*data*/, size_t /*bytes*/) const {}
   // Makes memory reachable and fills in this transport's part of its key. Dropping the returned
   // handle undoes that, on any thread and also after `close`.
   virtual std::shared_ptr<void> enroll(std::byte* data, RegionKey& key) = 0;
@@ -35,6 +37,7 @@ class Transport {
   virtual bool arm(Wake) = 0;
   // The descriptors whose readability calls for poll_events. The set never changes.
   virtual std::vector<int> fds() const = 0;
+  virtual void set_timeout(double /*seconds*/) {}
   virtual void add_counters(Counters&) const = 0;
   virtual void close() = 0;
 };

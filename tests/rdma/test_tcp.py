@@ -196,22 +196,11 @@ def test_a_stopped_peer_with_a_full_window_is_not_taken_for_a_cut_link():
     run(2, body)
 
 
-@pytest.mark.parametrize("sending", [False, True])
-def test_a_cut_link_is_reported(sending):
-    def set_loopback(state):
-        subprocess.run(["ip", "link", "set", "lo", state], check=True)
+def set_loopback(state):
+    subprocess.run(["ip", "link", "set", "lo", state], check=True)
 
-    def pair(me):
-        me.connect("tcp", timeout=4)
-        me.swap()
-        me.barrier()
-        if me.rank == 0:
-            set_loopback("down")
-        me.barrier()
-        if sending:
-            me.fabric.link(me.peer).notify(b"lost")
-        assert b"has not answered" in me.receive("disconnect")
 
+def run_in_own_network(pair):
     def in_own_network(_):
         if ctypes.CDLL(None).unshare(CLONE_NEWNET) != 0 or not shutil.which("ip"):
             return False
@@ -221,3 +210,38 @@ def test_a_cut_link_is_reported(sending):
 
     if run(1, in_own_network) == [False]:
         pytest.skip("needs root and iproute2, for a network namespace")
+
+
+def cut_the_link(me):
+    me.swap()
+    me.barrier()
+    if me.rank == 0:
+        set_loopback("down")
+    me.barrier()
+
+
+@pytest.mark.parametrize("sending", [False, True])
+def test_a_cut_link_is_reported_by_the_latest_timeout(sending):
+    def pair(me):
+        me.connect("tcp", timeout=3600).set_timeout(4)
+        cut_the_link(me)
+        if sending:
+            me.fabric.link(me.peer).notify(b"lost")
+        assert b"has not answered" in me.receive("disconnect")
+
+    run_in_own_network(pair)
+
+
+def test_a_network_that_wakes_just_after_a_suspended_job_is_not_taken_for_cut():
+    def pair(me):
+        me.connect("tcp", timeout=6)
+        cut_the_link(me)
+        time.sleep(4.5)  # to the fabric, a rank that does not poll is a suspended one
+        assert me.fabric.poll_events() == []
+        me.barrier()
+        if me.rank == 0:
+            set_loopback("up")
+        me.barrier()
+        assert me.swap(b"awake") == {me.peer: b"awake"}
+
+    run_in_own_network(pair)

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from rdma.device_choice import Seat
-from rdma.devices import read_pci_location
-from rdma.verbs import VerbsUnavailable, ack_timeout_exponent, place_rank
+from rdma.devices import PciDistance, PciLocation, read_pci_location
+from rdma.verbs import VerbsUnavailable, place_rank
 from rdma.verbs_options import VerbsOptions
 from support.fake_sysfs import V1, FakeSysfs, roce_gids
 
@@ -133,9 +133,13 @@ def test_no_device(host):
     assert not caught.value.has_device
 
 
-@pytest.mark.parametrize("timeout", [1, 5, 20, 300, float("inf")])
-def test_retries_end_within_the_timeout(timeout):
-    assert 0.4 < 7 * 4.096e-6 * 2 ** ack_timeout_exponent(timeout) < min(timeout, 10)
+def test_the_distance_from_a_gpu_is_that_of_the_farthest_device(host):
+    gpu = read_pci_location(host.add_two_sockets()[0], host.root)
+    nics = [read_pci_location(f"0000:{i}a:00.0", host.root) for i in range(8)]
+    distances = [gpu.farthest([location]) for location in nics]
+    assert distances == [PciDistance.SWITCH, *[PciDistance.CPU] * 3, *[PciDistance.NODES] * 4]
+    assert gpu.farthest([nics[4], nics[1], nics[0]]) == PciDistance.NODES
+    assert gpu.farthest([nics[0], PciLocation()]) is None
 
 
 @pytest.mark.parametrize(

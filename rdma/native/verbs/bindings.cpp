@@ -17,7 +17,7 @@ void bind_verbs(nb::module_& module) {
   module.def(
       "open_verbs",
       [](int rank, int size, const std::vector<std::tuple<std::string, uint8_t, uint8_t>>& ports,
-         nb::handle options, uint8_t ack_timeout, int numa_node) {
+         nb::handle options, double timeout, int numa_node) {
         const auto number = [&](const char* name) {
           return nb::cast<uint32_t>(options.attr(name));
         };
@@ -27,7 +27,7 @@ void bind_verbs(nb::module_& module) {
         for (const auto& [device, port, gid] : ports) config.rails.push_back({device, port, gid});
         config.service_level = number("service_level");
         config.traffic_class = number("traffic_class");
-        config.ack_timeout = ack_timeout;
+        config.timeout_seconds = timeout;
         config.queue_pairs = number("queue_pairs");
         config.use_inline = nb::cast<bool>(options.attr("inline"));
         config.signal_every = number("signal_every");
@@ -35,7 +35,7 @@ void bind_verbs(nb::module_& module) {
         config.numa_node = numa_node;
         return verbs::open_transport(std::move(config));
       },
-      "rank"_a, "size"_a, "rails"_a, "options"_a, "ack_timeout"_a, "numa_node"_a);
+      "rank"_a, "size"_a, "rails"_a, "options"_a, "timeout"_a, "numa_node"_a);
 }
 
 }  // namespace rdma

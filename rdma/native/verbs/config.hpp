@@ -19,7 +19,7 @@ struct Config {
   std::vector<Rail> rails;
   uint8_t service_level;
   uint8_t traffic_class;
-  uint8_t ack_timeout;  // a packet is sent again after 4.096 us * 2^ack_timeout
+  double timeout_seconds;
   uint32_t queue_pairs;
   bool use_inline;
   uint32_t signal_every;

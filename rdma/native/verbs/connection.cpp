@@ -14,10 +14,11 @@ namespace {
 constexpr uint32_t kPacketNumberMask = 0xffffff;
 constexpr size_t kBothRingsBytes = 2 * kRingBytes;
 
-std::byte* map_rings() {
+std::byte* map_rings(int numa_node) {
   void* pages =
       mmap(nullptr, kBothRingsBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (pages == MAP_FAILED) throw_failure("allocate a notice ring", errno, kBothRingsBytes);
+  prefer_node(static_cast<std::byte*>(pages), kBothRingsBytes, numa_node);
   return static_cast<std::byte*>(pages);
 }
 
@@ -45,9 +46,8 @@ void Connection::Unmap::operator()(std::byte* pages) const { munmap(pages, kBoth
 Connection::Connection(Adapter& adapter, uint32_t peer)
     : adapter_(adapter),
       first_packet_(std::random_device()() & kPacketNumberMask),
-      rings_(map_rings()),
-      registration_(Registration::of_host(adapter.devices, rings_.get(), kBothRingsBytes,
-                                          adapter.config.numa_node)) {
+      rings_(map_rings(adapter.config.numa_node)),
+      registration_(Registration::of_host(adapter.devices, rings_.get(), kBothRingsBytes)) {
   while (made_.size() < adapter.devices.size() * adapter.config.queue_pairs) {
     made_.push_back(std::make_unique<Lane>(adapter, peer, made_.size()));
   }

@@ -26,6 +26,18 @@ constexpr size_t kQueuePairBytes = kSendDepth * 256;  // roughly, for the messag
 constexpr uint8_t kRetries = 6;
 constexpr uint8_t kNotReadyTimer = 12;  // 0.64 ms
 
+double seconds_of_tries(uint8_t ack_timeout) {
+  return (kRetries + 1) * 4.096e-6 * (1 << ack_timeout);
+}
+
+// The longest wait for an acknowledgement, from 67 ms to 1 s, that gives up well within the
+// timeout.
+uint8_t ack_timeout(double timeout_seconds) {
+  uint8_t exponent = 18;
+  while (exponent > 14 && seconds_of_tries(exponent) > timeout_seconds / 4) --exponent;
+  return exponent;
+}
+
 ibv_ah_attr route(const Device& device, const PortAddress& remote, const Config& config) {
   ibv_ah_attr path{};
   path.dlid = remote.lid;
@@ -99,7 +111,7 @@ void Lane::connect(const PortAddress& remote, uint32_t remote_number, uint32_t f
   send.sq_psn = first_sent_packet;
   send.max_rd_atomic = 1;
   send.retry_cnt = send.rnr_retry = kRetries;
-  send.timeout = adapter_.config.ack_timeout;
+  send.timeout = ack_timeout(adapter_.config.timeout_seconds);
   modify(send,
          IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
              IBV_QP_TIMEOUT,

@@ -14,20 +14,19 @@ namespace {
 
 constexpr int kAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
 
-// Pinned pages cannot move, so this comes first. A refusal, as in many containers, only costs time.
-void prefer_node(std::byte* data, size_t bytes, size_t node) {
+}  // namespace
+
+// A refusal, as in many containers, only costs time.
+void prefer_node(std::byte* data, size_t bytes, int numa_node) {
+  if (numa_node < 0) return;
+  const size_t node = numa_node;
   constexpr size_t kBits = 8 * sizeof(unsigned long);
   std::vector<unsigned long> mask(node / kBits + 1);
   mask.back() = 1UL << node % kBits;
-  syscall(SYS_mbind, data, bytes, MPOL_PREFERRED, mask.data(), mask.size() * kBits + 1,
-          MPOL_MF_MOVE);
+  syscall(SYS_mbind, data, bytes, MPOL_PREFERRED, mask.data(), mask.size() * kBits + 1, 0);
 }
 
-}  // namespace
-
-Registration Registration::of_host(const Devices& devices, std::byte* data, size_t bytes,
-                                   int numa_node) {
-  if (numa_node >= 0) prefer_node(data, bytes, numa_node);
+Registration Registration::of_host(const Devices& devices, std::byte* data, size_t bytes) {
   // Before Linux 5.12, copy-on-write after a fork can take a pinned page away from the parent.
   if (!ibv().guards_forks) madvise(data, bytes, MADV_DONTFORK);
   Registration registration(devices);
@@ -65,13 +64,25 @@ void Registration::add(Owned<ibv_mr> region) {
   regions_.push_back(std::move(region));
 }
 
+void Registry::require_open() const {
+  if (devices_.empty()) throw TransportError("the verbs transport has failed or is closed");
+}
+
+Devices Registry::devices() {
+  const std::lock_guard lock(mutex_);
+  require_open();
+  return devices_;
+}
+
 std::shared_ptr<void> Registry::add(Registration registration, std::byte* data, RegionKey& key) {
   key.address = reinterpret_cast<uintptr_t>(data);
   std::copy(registration.remote_keys.begin(), registration.remote_keys.end(), key.rkeys);
   {
     const std::lock_guard lock(mutex_);
+    require_open();
     by_remote_key_.emplace(key.rkeys[0], std::move(registration));
   }
+  ++added_;
   return {data, [self = shared_from_this(), id = key.rkeys[0]](void*) { self->remove(id); }};
 }
 
@@ -91,10 +102,11 @@ void Registry::remove(uint32_t remote_key) {
   lock.unlock();  // unpinning is slow
 }
 
-void Registry::clear() {
+void Registry::close() {
   if (birthplace_.forked()) return;
   const std::lock_guard lock(mutex_);
   by_remote_key_.clear();
+  devices_.clear();
 }
 
 }  // namespace rdma::verbs

@@ -14,11 +14,14 @@ namespace rdma::verbs {
 using Devices = std::vector<std::shared_ptr<Device>>;
 using RailKeys = std::array<uint32_t, kMaxRails>;
 
+// Pinned pages cannot move, so this comes before they are backed. -1 is any node.
+void prefer_node(std::byte* data, size_t bytes, int numa_node);
+
 // A range of memory that is pinned and writable by peers, on every device.
 class Registration {
  public:
   // In both, `data` is page-aligned. This one throws ResourceError.
-  static Registration of_host(const Devices&, std::byte* data, size_t bytes, int numa_node);
+  static Registration of_host(const Devices&, std::byte* data, size_t bytes);
   // Without a dma-buf (-1), nvidia-peermem has to pin it. Throws TransportError.
   static Registration of_gpu(const Devices&, std::byte* data, size_t bytes, int dmabuf_fd);
 
@@ -33,20 +36,28 @@ class Registration {
   std::vector<Owned<ibv_mr>> regions_;
 };
 
-// The registrations of enrolled regions. Thread-safe, since any thread may drop a region.
+// The registrations of enrolled regions. Thread-safe: any thread may make or drop a region.
 class Registry : public std::enable_shared_from_this<Registry> {
  public:
-  // Fills in the key. The registration lasts until the handle is dropped or `clear` is called.
+  explicit Registry(Devices devices) : devices_(std::move(devices)) {}
+
+  // The devices to register on. Like `add`, it throws TransportError after `close`.
+  Devices devices();
+  // Fills in the key. The registration lasts until the handle is dropped or `close` is called.
   std::shared_ptr<void> add(Registration, std::byte* data, RegionKey&);
   // Throws TransportError for a region that was not enrolled.
   RailKeys local_keys(const RegionKey&);
-  void clear();
+  uint64_t added() const { return added_; }
+  void close();
 
  private:
+  void require_open() const;
   void remove(uint32_t remote_key);
 
   const Birthplace birthplace_;
+  std::atomic<uint64_t> added_{0};
   std::mutex mutex_;
+  Devices devices_;  // empty once closed
   std::unordered_map<uint32_t, Registration> by_remote_key_;
 };
 

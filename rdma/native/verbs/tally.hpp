@@ -20,7 +20,6 @@ namespace rdma::verbs {
   F(posts)                     \
   F(queue_pairs)               \
   F(receive_posts)             \
-  F(registrations)             \
   F(send_queue_peak)           \
   F(send_queue_stalls)         \
   F(signaled)                  \

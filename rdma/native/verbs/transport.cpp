@@ -16,11 +16,11 @@ class VerbsTransport final : public Transport {
  public:
   explicit VerbsTransport(Config config) : links_(config.size) {
     adapter_.config = std::move(config);
-    adapter_.registry = std::make_shared<Registry>();
     for (const Rail& rail : adapter_.config.rails) {
       adapter_.devices.push_back(std::make_shared<Device>(rail));
       adapter_.completions.emplace_back(adapter_.devices.back(), adapter_.config, adapter_.tally);
     }
+    adapter_.registry = std::make_shared<Registry>(adapter_.devices);
   }
 
   ~VerbsTransport() override { close(); }
@@ -33,12 +33,21 @@ class VerbsTransport final : public Transport {
     poll(receiver);
   }
 
+  void place(std::byte* data, size_t bytes) const override {
+    prefer_node(data, bytes, adapter_.config.numa_node);
+  }
+
   std::shared_ptr<void> enroll(std::byte* data, RegionKey& key) override {
-    return enroll_with(Registration::of_host, data, key, adapter_.config.numa_node);
+    const Devices devices = adapter_.registry->devices();
+    if (key.size == 0) return nullptr;
+    return adapter_.registry->add(Registration::of_host(devices, data, key.size), data, key);
   }
 
   std::shared_ptr<void> enroll_device(std::byte* data, RegionKey& key, int dmabuf_fd) override {
-    return enroll_with(Registration::of_gpu, data, key, dmabuf_fd);
+    const Devices devices = adapter_.registry->devices();
+    if (key.size == 0) return nullptr;
+    return adapter_.registry->add(Registration::of_gpu(devices, data, key.size, dmabuf_fd), data,
+                                  key);
   }
 
   Link& link(int peer) override {
@@ -105,7 +114,10 @@ class VerbsTransport final : public Transport {
     return fds;
   }
 
+  void set_timeout(double seconds) override { adapter_.config.timeout_seconds = seconds; }
+
   void add_counters(Counters& counters) const override {
+    counters["verbs.registrations"] = adapter_.registry->added();
     adapter_.tally.add_to(counters, adapter_.config.rails.size());
   }
 
@@ -116,15 +128,6 @@ class VerbsTransport final : public Transport {
 
  private:
   bool has_stopped() const { return adapter_.devices.empty(); }
-
-  std::shared_ptr<void> enroll_with(Registration (*make)(const Devices&, std::byte*, size_t, int),
-                                    std::byte* data, RegionKey& key, int node_or_fd) {
-    if (has_stopped()) throw TransportError("the verbs transport has failed or is closed");
-    if (key.size == 0) return nullptr;
-    Registration registration = make(adapter_.devices, data, key.size, node_or_fd);
-    ++adapter_.tally.registrations;
-    return adapter_.registry->add(std::move(registration), data, key);
-  }
 
   VerbsLink& find_link(int peer) {
     std::unique_ptr<VerbsLink>& link = links_.at(peer);
@@ -141,7 +144,7 @@ class VerbsTransport final : public Transport {
     }
     busy_.clear();
     adapter_.completions.clear();
-    adapter_.registry->clear();
+    adapter_.registry->close();
     adapter_.devices.clear();  // a dead device's descriptors would stay readable
   }
 
