@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from ipaddress import IPv4Address, IPv6Address
@@ -52,17 +52,14 @@ class PciLocation:
             count += 1
         return count
 
-    def farthest(self, others: Iterable[PciLocation]) -> PciDistance | None:
-        """The distance to the farthest of `others`. None if a device is not on the PCI bus."""
-        distance = PciDistance.SWITCH
-        for other in others:
-            if not self.pci_path or not other.pci_path:
-                return None
-            if self.numa_node != other.numa_node:
-                distance = PciDistance.NODES
-            elif self.shared_bridges(other) < 2:  # the first is the host bridge
-                distance = max(distance, PciDistance.CPU)
-        return distance
+    def farthest(self, others: Sequence[PciLocation]) -> PciDistance | None:
+        """The distance to the farthest of `others`. None without any, or if one is virtual."""
+        if not others or not all(each.pci_path for each in (self, *others)):
+            return None
+        if any(other.numa_node != self.numa_node for other in others):
+            return PciDistance.NODES
+        below_one_port = all(self.shared_bridges(other) > 1 for other in others)
+        return PciDistance.SWITCH if below_one_port else PciDistance.CPU
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from rdma import ResourceError, TransportError, _fabric
 from rdma._agreement import Allgather, run_step
 from rdma._handover import MAX_STRANGERS, Hub, Spoke
-from rdma.devices import PciDistance
+from rdma.devices import PciDistance, PciLocation, read_pci_location
 from rdma.routes import Endpoint, choose_routes, needs_verbs
 from rdma.verbs_options import VerbsOptions
 
@@ -35,10 +35,14 @@ class Connection:
     """Why `auto` put some pair on tcp although one of its hosts has an RDMA device."""
     numa_cpus: tuple[int, ...]
     """The processors nearest to this rank's RDMA device. Empty if it uses none."""
-    gpu_distance: PciDistance | None
-    """From `gpu_pci` to the farthest RDMA device in use. None if that is absent or unknown."""
+    device_locations: tuple[PciLocation, ...]
+    """Of the RDMA devices that this rank uses."""
     network_warning: str | None
     """Why verbs does not run on the network that was first chosen, and how to skip that one."""
+
+    def gpu_distance(self, gpu_pci: str) -> PciDistance | None:
+        """To the farthest RDMA device in use. None if there is none, or sysfs does not tell."""
+        return read_pci_location(gpu_pci).farthest(self.device_locations)
 
 
 def connect(
@@ -82,7 +86,7 @@ def connect(
         routing.label,
         routing.fallback_reason,
         setup.verbs.numa_cpus if setup.verbs else (),
-        setup.verbs.gpu_distance if setup.verbs else None,
+        setup.verbs.locations if setup.verbs else (),
         None,
     )
 

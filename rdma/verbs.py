@@ -9,7 +9,7 @@ from pathlib import Path
 import rdma
 from rdma import _fabric, devices
 from rdma.device_choice import Rail, Seat, VerbsUnavailable, choose_rails
-from rdma.devices import PciDistance
+from rdma.devices import PciLocation
 from rdma.verbs_options import VerbsOptions
 
 __all__ = ["OpenVerbs", "Placement", "VerbsUnavailable", "open_transport", "place_rank"]
@@ -29,7 +29,7 @@ class OpenVerbs:
     transport: _fabric.Transport
     link_layer: str
     numa_cpus: tuple[int, ...]
-    gpu_distance: PciDistance | None
+    locations: tuple[PciLocation, ...]
 
 
 def place_rank(options: VerbsOptions, seat: Seat, sysfs: Path = devices.SYSFS) -> Placement:
@@ -64,5 +64,5 @@ def open_transport(
     except rdma.TransportError as error:
         raise VerbsUnavailable(str(error), has_device=True) from None
     link_layer = placement.rails[0].port.link_layer
-    distance = gpu.farthest(rail.port.location for rail in placement.rails) if gpu else None
-    return OpenVerbs(transport, link_layer, tuple(sorted(placement.numa_cpus)), distance)
+    locations = tuple(rail.port.location for rail in placement.rails)
+    return OpenVerbs(transport, link_layer, tuple(sorted(placement.numa_cpus)), locations)

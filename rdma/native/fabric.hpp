@@ -76,6 +76,7 @@ class Link {
 
   // Copies into a peer's region, after checking both ranges. The source must stay unchanged,
   // and the caller must keep it, until the peer has seen a later notice or will read no more.
+  // Two writes to the same bytes are ordered only once the peer has seen a notice between them.
   virtual void write(const std::shared_ptr<Region>& source, size_t source_offset,
                      const RegionKey& target, size_t target_offset, size_t bytes) = 0;
 
@@ -127,6 +128,9 @@ class Fabric {
   // A refusal, or a fabric without verbs, throws TransportError and harms nothing. Needs no lock.
   virtual std::shared_ptr<Region> enroll_device(std::shared_ptr<std::byte> memory, size_t bytes,
                                                 int dmabuf_fd) = 0;
+
+  // What `link(peer).transport()` would give, without connecting. Needs no lock.
+  virtual const char* transport(int peer) const = 0;
 
   // Connects on first use, by either side, and queues until it has.
   virtual Link& link(int peer) = 0;

@@ -154,6 +154,7 @@ void bind_fabric(nb::module_& module) {
             return self.enroll_device(borrowed, size, dmabuf_fd);
           },
           "address"_a, "size"_a, "dmabuf_fd"_a = -1, NeedsNoLock())
+      .def("transport", &Fabric::transport, "peer"_a)
       .def("link", &Fabric::link, "peer"_a, nb::rv_policy::reference_internal)
       .def(
           "send_control",

@@ -100,7 +100,7 @@ void Router::adopt_socket(int peer, Descriptor socket) {
   uses_tcp_ |= route.transport == nullptr;
 }
 
-Router::Peer& Router::other(int peer) {
+const Router::Peer& Router::other(int peer) const {
   if (peer >= 0 && peer < size() && peer != rank_) return peers_[peer];
   throw TransportError("rank " + std::to_string(rank_) + " of " + std::to_string(size()) +
                        " has no peer " + std::to_string(peer));
@@ -132,6 +132,11 @@ std::shared_ptr<Region> Router::enroll_device(std::shared_ptr<std::byte> memory,
   }
 }
 
+const char* Router::transport(int peer) const {
+  const Transport* transport = other(peer).transport;
+  return !transport ? "tcp" : transport == shm_.get() ? "shm" : "verbs";
+}
+
 // A closed socket drops what it is given, which is all that is left to do without a fabric.
 Link& Router::link(int peer) {
   Transport* transport = other(peer).transport;
@@ -155,11 +160,17 @@ void Router::flush_sockets() {
   setup_queued_ = false;
 }
 
+// The caller knows nothing of a transport's set-up messages, so it has no reason to flush them.
+void Router::flush_setup() {
+  if (setup_queued_) flush_sockets();
+}
+
 bool Router::poll(Receiver& receiver) {
   if (!is_open()) return false;
   bool progress = shm_ && shm_->poll(receiver);
   if (verbs_) progress |= verbs_->poll(receiver);
   if (uses_tcp_) progress |= serve_descriptors(receiver, true);
+  flush_setup();
   return progress;
 }
 
@@ -181,8 +192,7 @@ bool Router::serve_descriptors(Receiver& receiver, bool sockets_only) {
       progress |= tag == kShmTag ? shm_->poll_events(receiver) : verbs_->poll_events(receiver);
     }
   }
-  // The caller knows nothing of these messages, so it has no reason to flush.
-  if (setup_queued_) flush_sockets();
+  flush_setup();
   return progress;
 }
 
@@ -231,6 +241,7 @@ bool Router::arm(Wake level) {
   if (!is_open()) return true;
   bool quiet = !shm_ || shm_->arm(level);
   if (verbs_) quiet &= verbs_->arm(level);
+  flush_setup();
   return quiet;
 }
 

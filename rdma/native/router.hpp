@@ -1,6 +1,8 @@
 // The fabric itself: it holds the arena, the sockets and the transports, and routes each peer.
 #pragma once
 
+#include <utility>
+
 #include "rdma/native/liveness.hpp"
 #include "rdma/native/shm.hpp"
 #include "rdma/native/socket_link.hpp"
@@ -25,6 +27,7 @@ class Router final : public Fabric {
                                    const std::vector<int>& peers) override;
   std::shared_ptr<Region> enroll_device(std::shared_ptr<std::byte> memory, size_t bytes,
                                         int dmabuf_fd) override;
+  const char* transport(int peer) const override;
   Link& link(int peer) override;
   void send_control(int peer, std::string_view message) override;
   void flush() override;
@@ -45,9 +48,11 @@ class Router final : public Fabric {
   };
 
   bool is_open() const { return !closed_ && !birthplace_.forked(); }
-  Peer& other(int peer);
+  const Peer& other(int peer) const;
+  Peer& other(int peer) { return const_cast<Peer&>(std::as_const(*this).other(peer)); }
   SocketLink& socket_link(int peer);
   void flush_sockets();
+  void flush_setup();
   bool serve_descriptors(Receiver&, bool sockets_only);
   void serve_socket(int peer, uint32_t events, Receiver&);
   void look_for_cut_links(Receiver&);

@@ -39,6 +39,7 @@ def test_auto_shares_memory_within_each_host_only():
             local = hosts[peer] == hosts[me.rank]
             assert me.fabric.link(peer).shares_memory == local
             assert (me.connection.routes[peer] == "shm") == local
+            assert me.fabric.transport(peer) == me.connection.routes[peer]
         return me.connection.label
 
     assert set(run(len(hosts), body)) in ({"shm+tcp"}, {"shm+verbs"})

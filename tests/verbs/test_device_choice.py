@@ -139,7 +139,7 @@ def test_the_distance_from_a_gpu_is_that_of_the_farthest_device(host):
     distances = [gpu.farthest([location]) for location in nics]
     assert distances == [PciDistance.SWITCH, *[PciDistance.CPU] * 3, *[PciDistance.NODES] * 4]
     assert gpu.farthest([nics[4], nics[1], nics[0]]) == PciDistance.NODES
-    assert gpu.farthest([nics[0], PciLocation()]) is None
+    assert gpu.farthest([nics[0], PciLocation()]) is gpu.farthest([]) is None
 
 
 @pytest.mark.parametrize(
