@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -144,6 +145,12 @@ def test_explain_knows_every_code(ssp_run):
     for code, entry in CATALOGUE.items():
         assert code in listing
         assert entry.fix.split()[0] in ssp_run(f"explain {code.lower()}")[1]
+
+
+@pytest.mark.parametrize("name", ["CollectiveTimeout", "ssp_coll.collectivetimeout:"])
+def test_explain_takes_an_exceptions_name(ssp_run, name):
+    status, out, _ = ssp_run(f"explain {name}")
+    assert (status, re.findall(r"(?m)^(E\d+):", out)) == (0, ["E210", "E211"])
 
 
 def test_the_errors_page_is_current():

@@ -15,21 +15,36 @@ _INTRODUCTION = """\
 
 Every error derives from `ssp_coll.SspError`. Its `.code` never changes meaning, `.category` says
 where the fault lies, `.ranks` are the ranks concerned, and `.fix` says what to do.
-`ssp-run explain CODE` prints an entry of this page. [Faults](faults.md) says when each is raised.
+`ssp-run explain` takes a code or an exception's name, and prints its entries of this page.
+[Faults](faults.md) says when each is raised.
 """
 
 
 @click.command()
-@click.argument("code", required=False)
+@click.argument("code", required=False, metavar="[CODE | EXCEPTION]")
 def explain(code: str | None) -> None:
-    """Say what an error code means and what to do. Without CODE, list them all."""
+    """Say what an error code or an exception means and what to do, or list all codes."""
     if code is None:
         for listed in CATALOGUE.values():
             click.echo(f"{listed.code}  {listed.category:<12}  {listed.title}")
         return
-    entry = CATALOGUE.get("E" + code.strip("[]").upper().removeprefix("E"))
-    if entry is None:
-        raise click.UsageError(f"There is no error code {code!r}. `ssp-run explain` lists them.")
+    word = code.strip("[]:").upper().removeprefix("SSP_COLL.")
+    entries = [
+        entry
+        for entry in CATALOGUE.values()
+        if word in (entry.code, entry.code[1:], entry.exception.upper())
+    ]
+    if not entries:
+        raise click.UsageError(
+            f"There is no error code or exception {code!r}. `ssp-run explain` lists the codes."
+        )
+    for entry in entries:
+        if entry is not entries[0]:
+            click.echo()
+        _show(entry)
+
+
+def _show(entry: Entry) -> None:
     click.echo(f"{entry.code}: {entry.title}\n")
     for label, text in (
         ("Raised as", f"ssp_coll.{entry.exception}"),
