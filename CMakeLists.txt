@@ -41,3 +41,14 @@ endfunction()
 add_native_module(rdma rdma _fabric)
 add_native_module(ssp_coll ssp_coll _engine)
 add_native_module(apps/matrix_factorization/ssp_mf ssp_mf _sgd)
+
+# Ranks compare a digest of the native sources, since structs travel between them raw.
+file(GLOB_RECURSE wire_sources CONFIGURE_DEPENDS rdma/native/*.[ch]pp ssp_coll/native/*.[ch]pp)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${wire_sources})
+set(digest "")
+foreach(source ${wire_sources})
+  file(SHA256 ${source} part)
+  string(SHA256 digest "${digest}${part}")
+endforeach()
+set_property(SOURCE ssp_coll/native/python/module.cpp
+             PROPERTY COMPILE_DEFINITIONS SSP_SOURCES_DIGEST="${digest}")

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import os
 import re
+import signal
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ import click
 from ssp_coll._common.settings import TRANSPORTS, load_settings
 from ssp_coll._errors import SspError, UsageError
 from ssp_coll._launchers import LAUNCHERS, LaunchOptions, choose_launcher
-from ssp_coll._launchers.output import Output, say
+from ssp_coll._launchers.output import Output
+from ssp_coll._launchers.screen import open_standard_streams
 
 __all__ = ["LaunchOptions", "launch", "launch_options"]
 
@@ -36,6 +38,7 @@ def launch(
     Ctrl-C). `env` is added to the ranks' environment. `needs_mpi` makes them MPI's COMM_WORLD.
     Without `tag_stdout`, only lines on standard error begin with their rank.
     """
+    open_standard_streams()
     inherited = {name: value for name, value in os.environ.items() if name not in _OUTER_JOB}
     added = {**_variables(options), **(env or {})}
     if options.ranks > 1 and "OMP_NUM_THREADS" not in inherited:
@@ -53,10 +56,14 @@ def launch(
         return 0
     if settings.trace:
         _clear_traces(settings.trace)
-    status = launcher.run(Output(tag_stdout=tag_stdout))
-    if settings.trace:
-        _merge_traces(settings.trace)
-    return status
+    output = Output(tag_stdout=tag_stdout)
+    try:
+        status = launcher.run(output)
+        if settings.trace:
+            _merge_traces(settings.trace, output)
+    finally:
+        whole = output.close()
+    return 1 if not whole and status in (0, 128 + signal.SIGPIPE) else status
 
 
 def _variables(options: LaunchOptions) -> dict[str, str]:
@@ -83,17 +90,17 @@ def _clear_traces(directory: Path) -> None:
         ) from None
 
 
-def _merge_traces(directory: Path) -> None:
+def _merge_traces(directory: Path, output: Output) -> None:
     """Never raises, since the job's own status matters more."""
     try:
         if not _rank_traces(directory):
-            say(f"no rank wrote a trace to {directory}")
+            output.say(f"no rank wrote a trace to {directory}")
             return
         from ssp_coll._runtime.trace import merge
 
-        say(f"the timeline is {merge(directory)}; open it in Perfetto")
+        output.say(f"the timeline is {merge(directory)}; open it in Perfetto")
     except (SspError, OSError) as error:
-        say(f"the traces in {directory} could not be merged: {error}")
+        output.say(f"the traces in {directory} could not be merged: {error}")
 
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)

@@ -69,13 +69,16 @@ class Job:
 def join(mpi_comm: Any, *, timeout: float, settings: Settings) -> Job:
     """Joins the ranks of `mpi_comm`, or if that is None, those of the innermost launcher."""
     global _joins_completed
+    launcher = origin.find(os.environ)
     if mpi_comm is None:
-        rendezvous = origin.find(os.environ).rendezvous(_joins_completed, timeout)
+        launcher.refuse_a_ranks_worker()
+        rendezvous = launcher.rendezvous(_joins_completed, timeout)
     else:
-        rendezvous = mpi.from_communicator(mpi_comm, origin.expected_size(os.environ))
+        rendezvous = mpi.from_communicator(mpi_comm, launcher.size())
     if rendezvous.size == 1:
         return Job(0, (0,), (socket.gethostname(),), {}, timeout)
 
+    launcher.claim()
     network.allow_descriptors(rendezvous.size)
     try:
         host_map, sockets = MeshBuilder(rendezvous, timeout, settings.socket_ifname).build()

@@ -36,7 +36,7 @@ class LauncherLog:
         raise UsageError(
             "This process has the environment of a rank of ssp-run, but is a child of that rank",
             code="E105",
-            fix=f"Dialer init() in the rank itself, or unset {VARIABLE} to run the child alone.",
+            fix=f"Call init() in the rank itself, or unset {VARIABLE} to run the child alone.",
         )
 
     def handle(self) -> str:

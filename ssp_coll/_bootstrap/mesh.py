@@ -15,8 +15,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import ssp_coll
 from ssp_coll._bootstrap import network
+from ssp_coll._bootstrap.build import wire_version
 from ssp_coll._bootstrap.handshake import Dialer, Listener
 from ssp_coll._bootstrap.messages import MessageSocket, Peers, say_farewell, wait
 from ssp_coll._bootstrap.rendezvous import Contact, Rendezvous, never_joined
@@ -48,7 +48,7 @@ class MeshBuilder:
         self._largest_size = self._size
         self._host_map = HostMap([], [])
         self._hello: dict[str, Any] = {
-            "version": ssp_coll.__version__,
+            "version": wire_version(),  # Every release compares this field.
             "size": self._size,
             "host": network.host_identity(),
             "name": socket.gethostname(),

@@ -50,9 +50,9 @@ def from_communicator(comm: Any, expected_size: int | None) -> Rendezvous:
     if mpi is None or not isinstance(comm, mpi.Intracomm):
         raise UsageError(f"mpi_comm must be an mpi4py intracommunicator, not {type(comm).__name__}")
     if comm == mpi.COMM_NULL:
-        raise UsageError("mpi_comm is COMM_NULL", fix="Dialer init() only on the group's members.")
+        raise UsageError("mpi_comm is COMM_NULL", fix="Call init() only on the group's members.")
     if not mpi.Is_initialized() or mpi.Is_finalized():
-        raise UsageError("MPI is not running", fix="Dialer init() between MPI's Init and Finalize.")
+        raise UsageError("MPI is not running", fix="Call init() between MPI's Init and Finalize.")
     if (expected_size or 1) > 1 and mpi.COMM_WORLD.size == 1 and comm != mpi.COMM_SELF:
         raise MismatchError(
             f"The launcher started {expected_size} ranks, but {mpi.get_vendor()[0]} sees only one",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from ssp_coll._bootstrap.rendezvous import (
 from ssp_coll._errors import UsageError
 
 _FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # The batch script, salloc's shell and the like.
+_CLAIM = "SSP_CLAIMED_BY"
 
 
 class Origin:
@@ -36,6 +38,21 @@ class Origin:
 
     def size(self) -> int | None:
         return self._number(self.size_variable) if self.size_variable else 1
+
+    def claim(self) -> None:
+        """Marks this rank's place as taken, in the environment that its children inherit."""
+        os.environ[_CLAIM] = f"{self._place()}:{os.getpid()}"
+
+    def refuse_a_ranks_worker(self) -> None:
+        """Raises in a child of multiprocessing that was not given a place of its own."""
+        place, _, owner = self.environ.get(_CLAIM, "").partition(":")
+        if place == self._place() and owner != str(os.getpid()) and _is_multiprocessing_child():
+            raise UsageError(
+                f"init() was called in a worker that a rank (process {owner}) has started",
+                code="E105",
+                fix="A spawned worker, such as a data loader's, imports the script again: put "
+                "init() under `if __name__ == '__main__':`, and call the library only in the rank.",
+            )
 
     def rendezvous(self, generation: int, timeout: float) -> Rendezvous:
         """`generation` counts the jobs that this process has joined before."""
@@ -65,6 +82,10 @@ class Origin:
         if not text.isdecimal() or int(text) >= 2**31:
             raise UsageError(f"{variable} must be a whole number, not {text!r}", code="E107")
         return int(text)
+
+    def _place(self) -> str:
+        variables = (*self.marks, self.rank_variable, self.size_variable, "SSP_RENDEZVOUS")
+        return self._key(0, type(self).__name__, *self._values(*variables))
 
     def _key(self, generation: int, *parts: str) -> str:
         return hashlib.sha256(repr((generation, parts)).encode()).hexdigest()[:32]
@@ -179,8 +200,11 @@ def find(environ: Mapping[str, str]) -> Origin:
     return found[0] if found else Origin(environ)
 
 
-def expected_size(environ: Mapping[str, str]) -> int | None:
-    return find(environ).size()
+def _is_multiprocessing_child() -> bool:
+    if not (process := sys.modules.get("multiprocessing.process")):
+        return False
+    importing_main = getattr(process.current_process(), "_inheriting", False)
+    return importing_main or process.parent_process() is not None
 
 
 def _inherited_through(origin: Origin, ancestors: list[dict[str, str]]) -> int:

@@ -55,9 +55,11 @@ _ENTRIES = (
     Entry(
         "E105",
         "UsageError",
-        "Use in a forked child",
-        "A forked process, such as a data loader, used its parent's communicator.",
-        "Call the library only from the process that called init().",
+        "Use in a rank's child",
+        "A rank's child, such as a data loader's worker, used its parent's communicator or called "
+        "init() in its parent's place.",
+        "Call the library only from the rank itself. A spawned worker imports the script again, so "
+        "put init() under `if __name__ == '__main__':`.",
     ),
     Entry(
         "E106",
@@ -100,7 +102,7 @@ _ENTRIES = (
         "E111",
         "MismatchError",
         "Not one job",
-        "Ranks disagree on the library's version, the job's size or a job-wide setting.",
+        "Ranks disagree on the library's version or build, the job's size or a job-wide setting.",
         "Start every rank from one installation, with the same settings and a launcher that "
         "matches its MPI.",
     ),

@@ -1,4 +1,4 @@
-"""The exceptions and warnings. Their codes are listed in `_catalogue`."""
+"""The exceptions and warnings. Their codes are listed in `catalogue`."""
 
 from __future__ import annotations
 

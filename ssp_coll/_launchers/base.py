@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 import sys
@@ -12,13 +13,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ssp_coll._errors import UsageError
-from ssp_coll._launchers.output import LabelledStream, Output, say
+from ssp_coll._launchers.output import LabelledStream, Output
 from ssp_coll._launchers.supervisor import Supervisor
 
 LAUNCHERS = ("auto", "local", "srun", "mpiexec")
 
 # mpiexec and srun need time to end their ranks on other hosts.
 _WRAPPED_PATIENCE_SECONDS = 10.0
+_RUNNER = str(Path(__file__).with_name("run_rank.py"))
 _HOST = re.compile(r"(\w[\w.-]*)(?::([1-9]\d*))?", re.ASCII)
 
 
@@ -84,6 +86,13 @@ def shell_line(variables: Mapping[str, str], command: Sequence[str]) -> str:
     return " ".join([*assignments, shlex.join(command)])
 
 
+def _runner_takes(argv: Sequence[str]) -> bool:
+    """Options of the interpreter, archives and missing scripts are left to the interpreter."""
+    if argv[0] in ("-m", "-c"):
+        return len(argv) > 1
+    return argv[0].endswith(".py") and os.access(argv[0], os.R_OK) and Path(argv[0]).is_file()
+
+
 class Launcher(ABC):
     """The ranks' environment is `inherited` with `added` on top."""
 
@@ -96,6 +105,9 @@ class Launcher(ABC):
     ) -> None:
         self.options = options
         self.program = [sys.executable, "-u", *argv]
+        """What a rank amounts to, as it is shown."""
+        watched = bool(argv) and _runner_takes(argv)
+        self.rank_command = [sys.executable, "-u", _RUNNER, *argv] if watched else self.program
         self.added = added
         self.environ = inherited | added
 
@@ -121,11 +133,11 @@ class Wrapper(Launcher):
     def prefix(self) -> Prefix: ...
 
     def describe(self) -> str:
-        return shell_line(self.added, self._command(self.prefix()))
+        return shell_line(self.added, self._command(self.prefix(), self.program))
 
     def run(self, output: Output) -> int:
         prefix = self.prefix()
-        command, label = self._command(prefix), re.compile(prefix.label)
+        command, label = self._command(prefix, self.rank_command), re.compile(prefix.label)
         streams = LabelledStream(label, output.stdout), LabelledStream(label, output.stderr)
         with Supervisor(output, _WRAPPED_PATIENCE_SECONDS) as supervisor:
             child = supervisor.start(command, self.environ, *streams)
@@ -133,17 +145,17 @@ class Wrapper(Launcher):
         if supervisor.stopped_by:
             return supervisor.report_stop()
         if child.status:
-            say(f"{Path(command[0]).name} {child.ending()}{_first_error(output)}")
+            output.say(f"{Path(command[0]).name} {child.ending()}{_first_error(output)}")
         return child.shell_status()
 
-    def _command(self, prefix: Prefix) -> list[str]:
-        if ":" in self.program:
+    def _command(self, prefix: Prefix, program: list[str]) -> list[str]:
+        if ":" in program:
             raise UsageError(
                 f"{Path(prefix.command[0]).name} would take the argument ':' for a new program",
                 code="E107",
                 fix="Join it to its option, as in --separator=:.",
             )
-        return prefix.command + self.program
+        return prefix.command + program
 
 
 def _first_error(output: Output) -> str:

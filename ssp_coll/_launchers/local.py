@@ -8,7 +8,7 @@ from ssp_coll._bootstrap import launcher_log
 from ssp_coll._bootstrap.network import allow_descriptors
 from ssp_coll._errors import UsageError
 from ssp_coll._launchers.base import Launcher, shell_line
-from ssp_coll._launchers.output import Output, say
+from ssp_coll._launchers.output import Output
 from ssp_coll._launchers.supervisor import Child, Supervisor
 
 _PATIENCE_SECONDS = 3.0
@@ -32,7 +32,7 @@ class Local(Launcher):
             for rank in range(size):
                 if not supervisor.stopped_by:
                     supervisor.start(
-                        self.program,
+                        self.rank_command,
                         self.environ | job | self._place(rank) | {"SSP_RUN_RANK": str(rank)},
                         output.stdout(rank),
                         output.stderr(rank),
@@ -40,11 +40,14 @@ class Local(Launcher):
                         descriptors=[log.descriptor],
                     )
             supervisor.wait(lambda child: log.post(rank=child.rank, ended=child.ending()))
+            reasons = {note["pid"]: note["reason"] for note in log.read() if "reason" in note}
         if supervisor.stopped_by:
             return supervisor.report_stop()
         if not (failed := [child for child in supervisor.ended if child.status]):
             return 0
-        return _report_failure(failed, output)
+        if self.rank_command == self.program:  # Without the runner, tracebacks must tell.
+            reasons = {c.process.pid: output.last_words[c.rank or 0].exception for c in failed}
+        return _report_failure(failed, reasons, output)
 
     def _place(self, rank: int) -> dict[str, str]:
         size = str(self.options.ranks)
@@ -64,19 +67,21 @@ class Local(Launcher):
             )
 
 
-def _report_failure(failed: list[Child], output: Output) -> int:
-    """A rank that fails says so to its peers before it exits, so they can be the first to go."""
-    words = {child: output.last_words[child.rank or 0] for child in failed}
+def _report_failure(failed: list[Child], reasons: dict[int, str], output: Output) -> int:
+    """`reasons` says by process id what each program ended on."""
+
+    def reason(child: Child) -> str:
+        return reasons.get(child.process.pid, "")
 
     def is_effect(child: Child) -> bool:
-        return words[child].lost_a_peer() or (child.terminated and not words[child].exception)
+        # A rank that fails says so to its peers before it exits, so they can be the first to go.
+        if "[E201]" in reason(child) or output.last_words[child.rank or 0].lost_a_peer():
+            return True
+        return child.terminated and not reason(child)
 
-    cause = min(failed, key=is_effect)
-    if cause.terminated:
-        what = f"failed and did not exit: {words[cause].exception}"
-    elif (cause.status or 0) > 0 and words[cause].best():
-        what = f"{cause.ending()}: {words[cause].best()}"
-    else:
-        what = cause.ending()
-    say(f"the job failed because rank {cause.rank} {what}")
+    cause = min(failed, key=lambda child: (is_effect(child), child.terminated))
+    what = "failed and did not exit" if cause.terminated else cause.ending()
+    if reason(cause) and (cause.terminated or (cause.status or 0) > 0):
+        what += f": {reason(cause)}"
+    output.say(f"the job failed because rank {cause.rank} {what}")
     return 1 if cause.terminated else cause.shell_status()

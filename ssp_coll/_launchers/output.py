@@ -10,26 +10,20 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TextIO
+
+from ssp_coll._launchers.screen import Screen
 
 _PIECE = re.compile(rb"([^\r\n]*)(\r\n|\r|\n|\Z)")
 # An unbuffered print() arrives in pieces, so the start of a line waits a little for its end.
 _HOLD_SECONDS = 0.5
 _HOLD_BYTES = 1 << 20
 _LAST_WORDS_LENGTH = 1000
+_STALL_SECONDS = 1.0
 
 
 def say(message: str) -> None:
     with contextlib.suppress(OSError):
         print(f"ssp-run: {message}", file=sys.stderr, flush=True)
-
-
-class _Screen:
-    """Where output lands. Standard output and error are one screen if they are one file."""
-
-    def __init__(self) -> None:
-        self.unfinished: TaggedStream | None = None
-        self.broken = False
 
 
 class LastWords:
@@ -39,7 +33,6 @@ class LastWords:
         self.exception = ""
         """The line that ends the latest traceback."""
         self.raised_at = math.inf
-        self._line = ""
         self._in_traceback = False
 
     def hear(self, line: bytes) -> None:
@@ -47,32 +40,27 @@ class LastWords:
         text = re.sub(r"^\[rank\d+\]: ?", "", text)  # torch.distributed's prefix
         if text.endswith("Traceback (most recent call last):"):
             self._in_traceback = True
-        elif text and not text[0].isspace():
-            if self._in_traceback:
-                self.exception, self._in_traceback = text, False
-                self.raised_at = time.monotonic()
-            self._line = text
+        elif self._in_traceback and text and not text[0].isspace():
+            self.exception, self._in_traceback = text, False
+            self.raised_at = time.monotonic()
 
     def lost_a_peer(self) -> bool:
         return "[E201]" in self.exception
-
-    def best(self) -> str:
-        return self.exception or self._line
 
 
 class TaggedStream:
     """One rank's standard output or error."""
 
-    def __init__(
-        self, tag: str, target: TextIO, screen: _Screen, last_words: LastWords | None
-    ) -> None:
+    def __init__(self, tag: str, screen: Screen, last_words: LastWords | None) -> None:
         self._tag = tag.encode()
-        self._target = target
         self._screen = screen
         self._last_words = last_words
         self._held = b""
         self._held_since = 0.0
         self._tagged = False
+
+    def backed_up(self) -> bool:
+        return self._screen.backed_up()
 
     def feed(self, data: bytes) -> None:
         if not self._held:
@@ -114,18 +102,7 @@ class TaggedStream:
                 screen.unfinished = None if ending.endswith(b"\n") else self
             if self._last_words:
                 self._last_words.hear(text)
-        try:
-            self._write(shown)
-        except OSError:
-            screen.broken = True
-
-    def _write(self, data: bytearray) -> None:
-        self._target.flush()
-        if binary := getattr(self._target, "buffer", None):
-            binary.write(data)
-        else:  # A notebook, or a redirection to a string.
-            self._target.write(data.decode(errors="replace"))
-        self._target.flush()
+        screen.write(bytes(shown))
 
 
 class LabelledStream:
@@ -138,6 +115,9 @@ class LabelledStream:
         self._open_stream = open_stream
         self._streams: dict[int | None, TaggedStream] = {}
         self._speaker: int | None = None
+
+    def backed_up(self) -> bool:
+        return any(stream.backed_up() for stream in self._streams.values())
 
     def feed(self, data: bytes) -> None:
         for index, part in enumerate(self._label.split(data)):
@@ -169,20 +149,40 @@ class Output:
 
     def __init__(self, *, tag_stdout: bool) -> None:
         self.last_words: dict[int, LastWords] = defaultdict(LastWords)
+        self.interrupted = False
+        """Whether a signal has ended the job, so that nobody wants to wait for its output."""
         self._tag_stdout = tag_stdout
-        self._out, self._err = _Screen(), _Screen()
-        with contextlib.suppress(OSError, ValueError):
-            if os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno()):
-                self._err = self._out
+        self._out = Screen("standard output", sys.stdout)
+        self._err = Screen("standard error", sys.stderr)
+        out, err = self._out.descriptor, self._err.descriptor
+        if out is not None and err is not None and os.path.sameopenfile(out, err):
+            self._err = self._out
 
     def broken(self) -> bool:
-        return self._out.broken or self._err.broken
+        return bool(self._out.error or self._err.error)
 
     def stdout(self, rank: int | None) -> TaggedStream:
         tag = f"[{rank}] " if rank is not None and self._tag_stdout else ""
-        return TaggedStream(tag, sys.stdout, self._out, None)
+        return TaggedStream(tag, self._out, None)
 
     def stderr(self, rank: int | None) -> TaggedStream:
         if rank is None:
-            return TaggedStream("", sys.stderr, self._err, None)
-        return TaggedStream(f"[{rank}] ", sys.stderr, self._err, self.last_words[rank])
+            return TaggedStream("", self._err, None)
+        return TaggedStream(f"[{rank}] ", self._err, self.last_words[rank])
+
+    def say(self, message: str) -> None:
+        """As the function `say`, but after all that the ranks have printed so far."""
+        self.stderr(None).feed(f"ssp-run: {message}\n".encode(errors="backslashreplace"))
+
+    def close(self) -> bool:
+        """Waits until all is written, but if `interrupted` not for a reader that has stalled.
+
+        Returns False, having said so, if output was lost although it had a reader.
+        """
+        whole = True
+        for screen in dict.fromkeys((self._out, self._err)):
+            screen.close(_STALL_SECONDS if self.interrupted else None)
+            if screen.error and not isinstance(screen.error, BrokenPipeError):
+                self.say(f"cannot write to {screen.name}: {screen.error.strerror}")
+                whole = False
+        return whole

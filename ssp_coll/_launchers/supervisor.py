@@ -18,11 +18,12 @@ from pathlib import Path
 from typing import Any
 
 from ssp_coll._errors import ResourceError, UsageError
-from ssp_coll._launchers.output import LabelledStream, Output, TaggedStream, say
+from ssp_coll._launchers.output import LabelledStream, Output, TaggedStream
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _TICK_SECONDS = 0.1
 _DRAIN_SECONDS = 1.0
+_BACKED_UP_SECONDS = 0.01
 
 # Collects process groups until its input closes, which is when this process dies, then ends them.
 _GUARDIAN = """
@@ -122,7 +123,7 @@ class Supervisor:
             child.signal_group(signal.SIGTERM)
         deadline = time.monotonic() + _DRAIN_SECONDS
         while self._pipes.get_map() and time.monotonic() < deadline:
-            self._pass_output_on(_TICK_SECONDS)
+            self._pass_output_on(_TICK_SECONDS, draining=True)
         for child in children:
             child.signal_group(signal.SIGKILL)
         for key in list(self._pipes.get_map().values()):
@@ -191,7 +192,8 @@ class Supervisor:
     def report_stop(self) -> int:
         assert self.stopped_by
         if self.stopped_by != signal.SIGPIPE:
-            say(f"the job was stopped by {_signal_name(self.stopped_by)}")
+            self._output.say(f"the job was stopped by {_signal_name(self.stopped_by)}")
+            self._output.interrupted = True
         return 128 + self.stopped_by
 
     def _on_signal(self, number: int, _frame: object) -> None:
@@ -227,10 +229,14 @@ class Supervisor:
                 child.terminated = True
                 child.signal_group(signal.SIGTERM)
 
-    def _pass_output_on(self, seconds: float) -> bool:
-        """Returns whether a pipe has ended."""
+    def _pass_output_on(self, seconds: float, *, draining: bool = False) -> bool:
+        """Returns whether a pipe has ended. A slow reader slows the children down."""
         ended = False
-        for key, _ in self._pipes.select(seconds):
+        ready = [key for key, _ in self._pipes.select(seconds)]
+        wanted = [key for key in ready if draining or not key.data.backed_up()]
+        if ready and not wanted:
+            time.sleep(_BACKED_UP_SECONDS)
+        for key in wanted:
             if data := os.read(key.fd, 1 << 16):
                 key.data.feed(data)
             else:

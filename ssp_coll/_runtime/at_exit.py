@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import dis
+import inspect
 import sys
 import threading
 from contextlib import suppress
@@ -13,10 +15,13 @@ from ssp_coll._runtime.session import Session
 from ssp_coll._runtime.shutdown import FAREWELL_SECONDS, close, describe_exit, open_sessions
 
 _MPI_GRACE_SECONDS = 3.0  # for peers to raise their own errors before MPI_Abort kills them
+_RUNNER = "ssp_run_rank"  # _launchers/run_rank.py, when ssp-run started this process
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def close_at_exit(session: Session) -> None:
-    _engine.watch_exit_status()
+    if _RUNNER not in sys.modules:
+        _engine.watch_system_exit()
     # Once, and after mpi4py's import, so that it runs before anything that MPI does at exit.
     atexit.unregister(_on_exit)
     atexit.register(_on_exit)
@@ -27,13 +32,34 @@ def close_at_exit(session: Session) -> None:
     open_sessions.append(session)
 
 
-def _exit_failure() -> str:
-    uncaught = getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None
-    return describe_exit(uncaught or SystemExit(_engine.exit_status()))
+def _ending() -> BaseException:
+    """What the program ended on. A SystemExit has the process's status as its code."""
+    ending: BaseException | None
+    if runner := sys.modules.get(_RUNNER):
+        ending = runner.ending
+    else:
+        ending = _engine.final_system_exit() or _uncaught_exception()
+    if ending is not None and not isinstance(ending, SystemExit):
+        return ending
+    code = 0 if ending is None or ending.code is None else ending.code
+    return SystemExit(code & 0xFF if isinstance(code, int) else 1)
+
+
+def _uncaught_exception() -> BaseException | None:
+    """`sys.last_value`, unless it was handled: consoles, debuggers and pytest set it too."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    traceback = getattr(sys, "last_traceback", None)
+    at_prompt = sys.flags.interactive or (hasattr(sys, "ps1") and sys.argv == [""])
+    if not traceback or at_prompt:
+        return None
+    frame = traceback.tb_frame
+    outermost = frame.f_back is None and not frame.f_code.co_flags & _RESUMABLE
+    returned = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+    return error if outermost and not returned else None
 
 
 def _report_failing_exit() -> None:
-    if failure := _exit_failure():
+    if failure := describe_exit(_ending()):
         for session in open_sessions:
             if not session.driver.forked:
                 session.driver.report_loss(session.rank, failure)
@@ -42,10 +68,11 @@ def _report_failing_exit() -> None:
 def _on_exit() -> None:
     from ssp_coll._bootstrap import abort_mpi_at_exit
 
-    failure = _exit_failure()
+    ending = _ending()
+    failure = describe_exit(ending)
     under_mpi = "mpi4py.MPI" in sys.modules
     if failure and any(not session.driver.forked for session in open_sessions):
-        abort_mpi_at_exit(_engine.exit_status() or 1)
+        abort_mpi_at_exit(ending.args[0] if isinstance(ending, SystemExit) else 1)
     try:
         close(list(open_sessions), failure, _MPI_GRACE_SECONDS if under_mpi else FAREWELL_SECONDS)
     except SspError as error:

@@ -66,7 +66,7 @@ class MpiCases:
     def test_a_failing_rank_does_not_wait_in_mpi_finalize(self, jobs, mpi):
         body = """
             if join().rank == 1:
-                _job.abort_mpi_at_exit(3)
+                _bootstrap.abort_mpi_at_exit(3)
                 raise KeyError("boom")
             time.sleep(600)
         """

@@ -3,10 +3,13 @@
 import signal
 import socket
 import sys
+from hashlib import sha256
+from pathlib import Path
 
 import pytest
 
 from launch.jobs import JOIN_TWICE, assert_one_job, finish
+from ssp_coll import _engine
 from support.manual_job import rank_environments
 
 LOSE = "report_error(join)"
@@ -68,6 +71,30 @@ def test_another_version_is_refused_on_every_rank(jobs, odd):
     for result in results:
         assert (result.report["kind"], result.report["code"]) == ("MismatchError", "E111")
         assert "9.9" in result.report["text"]
+
+
+@pytest.mark.parametrize("odd", [0, 1])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "ssp_coll._engine.sources_digest = lambda: 'other C++'",
+        "read = Path.read_bytes; Path.read_bytes = lambda p: read(p) + b'#' * (p.stem == 'ring')",
+        "_bootstrap.mesh.wire_version = lambda: '0.1.0'",
+    ],
+    ids=["native", "plan", "before builds were compared"],
+)
+def test_another_build_of_one_release_is_refused_on_both_sides(jobs, odd, change):
+    results = jobs.by_hand(2, f"from pathlib import Path\nif RANK == {odd}: {change}\n{LOSE}")
+    assert_all_raise(results, "MismatchError", "E111", [0, 1])
+    assert all("(build " in result.report["text"] for result in results)
+
+
+def test_the_native_digest_covers_every_native_source():
+    root, digest = Path(__file__).parents[2], ""
+    sources = [*root.glob("rdma/native/**/*.[ch]pp"), *root.glob("ssp_coll/native/**/*.[ch]pp")]
+    for source in sorted(sources, key=str):
+        digest = sha256((digest + sha256(source.read_bytes()).hexdigest()).encode()).hexdigest()
+    assert _engine.sources_digest() == digest, "the build is older than its sources"
 
 
 def test_another_size_is_refused_on_a_latecomer_too(jobs):

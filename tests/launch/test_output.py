@@ -60,4 +60,4 @@ def test_last_words_are_the_last_exception_and_not_what_follows_it():
     text = traceback.format("KeyError: 1") + traceback.format("OSError: 2") + "state of rank 0"
     for line in text.encode().splitlines():
         words.hear(line)
-    assert words.best() == "OSError: 2"
+    assert words.exception == "OSError: 2"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import errno
 import importlib
 import os
 import sys
@@ -14,6 +15,7 @@ import click
 from ssp_coll import __version__
 from ssp_coll._errors import SspError
 from ssp_coll._launchers.output import say
+from ssp_coll._launchers.screen import open_standard_streams
 from ssp_coll._tools.cli.run import run
 
 _BUILT_IN = ("bench", "doctor", "explain", "plan", "sweep")
@@ -32,6 +34,7 @@ class _SspRun(click.Group):
 
     def main(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Reports every expected error in one line."""
+        open_standard_streams()
         try:
             result = super().main(*args, **{**kwargs, "standalone_mode": False})
             status = result if isinstance(result, int) else 0
@@ -46,9 +49,18 @@ class _SspRun(click.Group):
             status = error.exit_code
         except click.Abort:
             status = 130
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            say(f"error: cannot write to {error.filename or 'its output'}: {error.strerror}")
+            status = 1
         try:
             sys.stdout.flush()
-        except BrokenPipeError:  # Else Python reports it again as it exits.
+        except OSError as error:
+            if not status and not isinstance(error, BrokenPipeError):
+                say(f"error: cannot write to standard output: {error.strerror}")
+                status = 1
+            # Else Python reports it again as it exits.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(status)
 

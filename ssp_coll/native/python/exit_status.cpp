@@ -1,7 +1,7 @@
-// Tells an atexit handler the status that the interpreter is about to exit with.
+// Tells an atexit handler of the SystemExit that ends the interpreter, where ssp-run did not start
+// the rank and so could not catch it.
 //
-// A rank that exits with status 0 stays to serve its peers, and any other must fail them at once.
-// Python offers no way to tell which. C's on_exit does, but too late: by then mpi4py is blocked in
+// Python offers no way to learn of it. C's on_exit does, but too late: by then mpi4py is blocked in
 // MPI_Finalize. So this watches for the interpreter itself reading SystemExit.code, which it does
 // with no Python frame running, just before it finalizes.
 #include <utility>
@@ -11,18 +11,13 @@
 namespace ssp {
 namespace {
 
-int exit_status = 0;
+PyObject* final_code = nullptr;
 
 PyObject*& code_of(PyObject* self) { return reinterpret_cast<PySystemExitObject*>(self)->code; }
 
 PyObject* get_code(PyObject* self, void*) {
   PyObject* code = code_of(self) ? code_of(self) : Py_None;
-  if (!PyEval_GetFrame()) {
-    int overflow = 0;
-    exit_status = code == Py_None      ? 0
-                  : PyLong_Check(code) ? PyLong_AsLongAndOverflow(code, &overflow) & 0xff
-                                       : 1;
-  }
+  if (!PyEval_GetFrame()) Py_XSETREF(final_code, Py_NewRef(code));
   return Py_NewRef(code);
 }
 
@@ -72,13 +67,15 @@ void make_sys_exit_raise_objects() {}
 }  // namespace
 
 void bind_exit_status(nb::module_& module) {
-  module.def("watch_exit_status", [] {
+  module.def("watch_system_exit", [] {
     static bool watching = false;
     if (std::exchange(watching, true)) return;
     watch_code();
     make_sys_exit_raise_objects();
   });
-  module.def("exit_status", [] { return exit_status; });
+  module.def("final_system_exit", [] {
+    return final_code ? nb::handle(PyExc_SystemExit)(nb::handle(final_code)) : nb::none();
+  });
 }
 
 }  // namespace ssp

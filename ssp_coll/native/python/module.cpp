@@ -14,4 +14,5 @@ NB_MODULE(_engine, module) {
   ssp::bind_cuda(module);
   ssp::bind_table(module);
   ssp::bind_exit_status(module);
+  module.def("sources_digest", [] { return SSP_SOURCES_DIGEST; });
 }
