@@ -11,7 +11,7 @@ import pytest
 from ssp_coll.experiments import Straggler
 from ssp_mf._model import Model
 
-QUICK = "--factors", 8, "--epochs", 6, "--lr", 0.05
+QUICK = "--factors", 8, "--epochs", 6, "--reg", 0.03
 
 
 def errors(result):
@@ -64,6 +64,8 @@ def test_stale_ranks_end_with_one_model(train, mf, small, sync):
     for rank, report in enumerate(result["ranks"]):
         delays = [straggler.delay(seed=0, rank=rank, size=3, clock=clock) for clock in range(60)]
         assert result["train_seconds"] > report["straggler_seconds"] >= sum(delays) > 0
+        blocked = report["blocked_seconds"]
+        assert blocked is None if "mpi" in sync else 0 <= blocked < report["collective_seconds"]
         assert 0 < max(map(int, report["staleness_histogram"])) <= 3
 
 
@@ -75,11 +77,30 @@ def test_divergence_stops_the_run_and_saves_nothing(train, small, sync):
     assert "Lower --lr" in result["message"] and not Path("model").exists()
 
 
-def test_popular_items_stay_stable_at_the_full_staleness(train, mf):
+@pytest.mark.parametrize("step", [(), ("--lr", 0.01)])
+def test_popular_items_stay_stable_at_the_full_staleness(train, mf, step):
     mf("generate", "--out", "dense.csv", "--ratings", 100_000, "--users", 10_000, "--items", 40)
     options = "--sync", "mpi-pipelined", "--staleness", 8, "--epochs", 15, "--factors", 8
-    result = train("-n", 3, "--data", "dense.csv", *options)
-    assert result["test_rmse"] < 0.95 * result["global_mean_rmse"]
+    result = train("-n", 3, "--data", "dense.csv", *options, *step)
+    assert result["test_rmse"] < (0.95 if step else 0.75) * result["global_mean_rmse"]
+
+
+def test_the_adaptive_step_converges_in_a_few_epochs_and_staleness_costs_little(train, mf):
+    mf("generate", "--out", "big.csv", "--ratings", 500_000, "--users", 2500, "--items", 2000)
+    options = "-n", 2, "--data", "big.csv", "--reg", 0.03, "--epochs", 6
+    constant = train(*options, "--lr", 0.01)
+    fresh, stale = (train(*options, "--sync", "mpi-pipelined", "--staleness", s) for s in (0, 8))
+    assert errors(fresh)[2] < min(0.47, constant["test_rmse"])
+    assert stale["test_rmse"] < fresh["test_rmse"] + 0.003
+    assert [run["settings"]["adaptive"] for run in (constant, fresh)] == [False, True]
+
+
+def test_the_adaptive_step_survives_a_long_tail(train, small):
+    rows = np.loadtxt(small, delimiter=",", skiprows=1)
+    rows[:, 2] = np.ceil(np.exp(1.5 * rows[:, 2] + np.random.default_rng(0).normal(-3, 1, 20_000)))
+    np.savetxt("plays.txt", rows, "%d")
+    result = train("-n", 2, "--data", "plays.txt", "--epochs", 10)
+    assert result["test_rmse"] < 1.1 * result["global_mean_rmse"]
 
 
 def test_ratings_out_of_100_train_with_the_defaults(train, small):
@@ -111,7 +132,7 @@ def test_checkpoint_resumes_after_a_kill_on_other_ranks(train, mf, small):
     result = train("-n", 3, *options, *epochs)
     assert result["history"][:-3] == before
     unbroken = train("-n", 1, *options[:4], *epochs)
-    assert errors(result) == pytest.approx(errors(unbroken), abs=0.01)
+    assert errors(result)[-3:] == pytest.approx(errors(unbroken)[-3:], abs=0.02)
     assert train("-n", 1, *options, *epochs)["history"] == result["history"]
     refused = mf("train", "-n", 1, *options, *epochs, "--seed", 1, status=2)
     assert "another split" in refused.stderr

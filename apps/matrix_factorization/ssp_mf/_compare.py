@@ -44,7 +44,7 @@ def _parameters(data: Dataset, job: Job, options: LaunchOptions) -> dict[str, ob
         "factors": job.factors,
         "epochs": job.epochs,
         "clocks_per_epoch": job.clocks_per_epoch,
-        "lr": job.lr,
+        "lr": "adaptive" if job.adaptive else job.lr,
         "reg": job.reg,
         "transport": os.environ.get("SSP_TRANSPORT", "auto")
         if options.transport == "auto"

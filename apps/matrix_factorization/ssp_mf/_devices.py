@@ -14,19 +14,24 @@ from ssp_mf import _sgd
 from ssp_mf._records import Floats
 
 KERNEL = Path(__file__).with_name("sgd.cu")
-# With a thread for this many users or items, few threads meet in a row.
-_ROWS_PER_THREAD = 16
-_THREADS_PER_BLOCK = 32
+# With a warp for this many users or items, few warps meet in a row.
+_ROWS_PER_WARP = 16
+_WARP_THREADS = 32
+_WARPS_PER_BLOCK = 4
 
 
 class State(NamedTuple):
-    """What SGD works on, with the arrays on the device. `items` ends with the alarm row."""
+    """What SGD works on, with the arrays on the device. `_sgd.train` says what they mean.
+
+    `items` ends with the alarm row, and the steps and ceilings leave that out.
+    """
 
     users: Floats
     items: Floats
-    item_rates: Floats
-    lr: float
-    reg: float
+    user_steps: Floats
+    item_steps: Floats
+    item_ceilings: Floats
+    damped: bool
     error_limit: float
 
 
@@ -37,12 +42,17 @@ class Cpu:
     def download(self, array: Any) -> Any:
         return array
 
-    def descend(self, ratings: NDArray[np.uint8], state: State, updates: Floats) -> None:
+    def subtract(self, left: Floats, right: Floats, out: Floats) -> None:
+        np.subtract(left, right, out=out)
+
+    def descend(self, ratings: NDArray[np.uint8], state: State, ceiling_scale: float) -> None:
         """Steps through `ratings`, and raises the alarm if their error is beyond the limit."""
-        users, items, item_rates, lr, reg, error_limit = state
-        squares = _sgd.train(ratings, users, items[:-1], updates[:-1], item_rates, lr, reg)
+        users, items, user_steps, item_steps, ceilings, damped, error_limit = state
+        squares = _sgd.train(
+            ratings, users, items[:-1], user_steps, item_steps, ceilings, ceiling_scale, damped
+        )
         if not squares <= error_limit**2 * len(ratings):
-            updates[-1, 0] = 1
+            items[-1, 0] = 1
 
 
 class Gpu:
@@ -73,22 +83,29 @@ class Gpu:
     def download(self, array: Any) -> Any:
         return array.get()
 
-    def descend(self, ratings: NDArray[np.uint8], state: State, updates: Floats) -> None:
-        users, items, item_rates, lr, reg, error_limit = state
-        workers = max(1, min(users.shape[0], items.shape[0]) // _ROWS_PER_THREAD)
+    def subtract(self, left: Floats, right: Floats, out: Floats) -> None:
+        self._cupy.subtract(left, right, out=out)
+
+    def descend(self, ratings: NDArray[np.uint8], state: State, ceiling_scale: float) -> None:
+        users, items, user_steps, item_steps, ceilings, damped, error_limit = state
+        warps = max(1, min(users.shape[0], items.shape[0]) // _ROWS_PER_WARP)
         arguments = (
             ratings,
             np.int64(ratings.shape[0]),
-            np.int64(workers),
+            np.int64(warps),
             users,
             items,
-            updates,
-            updates[-1:],
-            item_rates,
+            items[-1:],
             np.int64(users.shape[1] - 1),
-            *map(np.float32, (lr, reg, error_limit)),
+            user_steps,
+            item_steps,
+            ceilings,
+            np.float32(ceiling_scale),
+            np.int32(damped),
+            np.float32(error_limit),
         )
-        self._kernel((-(-workers // _THREADS_PER_BLOCK),), (_THREADS_PER_BLOCK,), arguments)
+        blocks = -(-warps // _WARPS_PER_BLOCK)
+        self._kernel((blocks,), (_WARPS_PER_BLOCK * _WARP_THREADS,), arguments)
         # The collective would wait for the kernel anyway, and be charged with its time.
         self._cupy.cuda.get_current_stream().synchronize()
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,6 +15,7 @@ import ssp_coll
 from ssp_mf._devices import Device
 from ssp_mf._job import Job
 from ssp_mf._records import Floats, Indices
+from ssp_mf._schedule import Block, Schedule
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -33,28 +34,31 @@ class Stopwatch:
 
 
 class Exchange(ABC):
-    """Keeps `items` up to date with every rank's updates, each counted once.
+    """Adds to `items` the changes that the other ranks make to theirs, each counted once.
 
-    The last row of `items` is no item. A rank adds to it to tell the others that it diverged.
+    The last row of `items` is no item. A rank changes it to tell the others that it diverged.
     """
 
     transport = algorithm = "mpi"
 
-    def __init__(self, comm: ssp_coll.Communicator | MPI.Intracomm, items: Floats) -> None:
+    def __init__(
+        self, comm: ssp_coll.Communicator | MPI.Intracomm, schedule: Schedule, items: Floats
+    ) -> None:
         self.comm = comm
+        self.schedule = schedule
         self.items = items
         self.in_library = Stopwatch()
+
+    def rows_to_fetch(self, rated: Indices) -> Indices:
+        """What to `fetch` before working on the rows `rated`, which may repeat or be unknown."""
+        return np.empty(0, np.int32)
 
     def fetch(self, rows: Indices) -> None:  # noqa: B027
         """Makes `rows` as new as the staleness demands, unless `submit` does so for all rows."""
 
     @abstractmethod
-    def blank(self) -> Floats:
-        """Zeros, to gather one clock's updates in."""
-
-    @abstractmethod
-    def submit(self, updates: Floats) -> None:
-        """Ends a clock."""
+    def submit(self, group: Block | None) -> None:
+        """Ends a clock that changed only the popular items and `group`."""
 
     @abstractmethod
     def finish(self) -> None:
@@ -63,169 +67,237 @@ class Exchange(ABC):
     @abstractmethod
     def staleness_histogram(self) -> Counter[int]: ...
 
+    def blocked_seconds(self) -> float:
+        """The time so far with nothing to do but wait, if the library can tell."""
+        return 0.0
 
-def _zeroed(array: Floats) -> Floats:
-    # Filling bytes is a memset, which filling floats is not.
-    array.view(np.uint8).fill(0)
-    return array
+
+class _SharedBlock:
+    """A block's rows and their allreduce. `settled` is the rows without this rank's last update."""
+
+    def __init__(self, name: str, rows: Floats, allreduce: ssp_coll.WeakAllreduce) -> None:
+        self.name, self.rows, self.allreduce = name, rows, allreduce
+        self.settled, self.total = rows.copy(), rows.copy()
+
+    def apply(self, total: Floats) -> None:
+        self.settled += total
+        self.rows[...] = self.settled
 
 
 class _Ssp(Exchange):
-    def __init__(self, comm: ssp_coll.Communicator, items: Floats, job: Job) -> None:
-        super().__init__(comm, items)
-        self._total = items.copy()
-        self._allreduce = ssp_coll.WeakAllreduce(
-            "item updates",
-            items.shape,
-            items.dtype,
-            staleness=job.staleness,
-            delivery="once",
-            algorithm=job.algorithm,
-            comm=comm,
-            device=job.device,
-        )
+    """Each block is a name, since a stale result mixes contributions of several clocks.
+
+    The popular items' call bounds the staleness. A group's call goes on in the background, and is
+    collected after s clocks, or sooner if the group's next visit comes first.
+    """
+
+    def __init__(
+        self,
+        comm: ssp_coll.Communicator,
+        schedule: Schedule,
+        items: Floats,
+        job: Job,
+        device: Device,
+    ) -> None:
+        super().__init__(comm, schedule, items)
+
+        def share(block: Block, staleness: int) -> _SharedBlock:
+            name, rows = f"items from {block.start}", items[block.rows]
+            allreduce = ssp_coll.WeakAllreduce(
+                name,
+                rows.shape,
+                rows.dtype,
+                staleness=staleness,
+                delivery="once",
+                algorithm=job.algorithm,
+                comm=comm,
+                device=job.device,
+            )
+            return _SharedBlock(name, rows, allreduce)
+
+        self._popular = share(schedule.popular, job.staleness)
+        stale_visits = job.staleness // schedule.longest_round
+        self._groups = {group: share(group, stale_visits) for group in schedule.groups}
+        self._blocks = [self._popular, *self._groups.values()]
+        self._pending: deque[tuple[int, _SharedBlock, ssp_coll.Request]] = deque()
+        self._patience = min(job.staleness, len(schedule.groups) - 1)
+        self._clock = 0
+        self._communicator, self._device = comm, device
         self.transport = comm.transport
 
     @property
     def algorithm(self) -> str:  # type: ignore[override]
-        return self._allreduce.stats().algorithm
+        return self._popular.allreduce.stats().algorithm
 
-    def blank(self) -> Floats:
+    def _update(self, block: _SharedBlock) -> Floats:
         with self.in_library:
-            buffer = self._allreduce.buffer()
-        return _zeroed(buffer)
+            update: Floats = block.allreduce.buffer()
+        self._device.subtract(block.rows, block.settled, update)
+        return update
 
-    def submit(self, updates: Floats) -> None:
+    def submit(self, group: Block | None) -> None:
+        self._clock += 1
+        if group:
+            block = self._groups[group]
+            update = self._update(block)
+            with self.in_library:
+                request = block.allreduce.start(update, out=block.total)
+            self._pending.append((self._clock + self._patience, block, request))
+        update = self._update(self._popular)
         with self.in_library:
-            self._allreduce(updates, out=self._total)
-        self.items += self._total
+            self._popular.allreduce(update, out=self._popular.total)
+        self._popular.apply(self._popular.total)
+        while self._pending and self._pending[0][0] <= self._clock:
+            self._apply_oldest()
+
+    def _apply_oldest(self) -> None:
+        _, block, request = self._pending.popleft()
+        with self.in_library:
+            request.wait()
+        block.apply(block.total)
 
     def finish(self) -> None:
+        while self._pending:
+            self._apply_oldest()
+        # After an alarm, ranks stop at different clocks. Flushing name by name could then deadlock.
         with self.in_library:
-            rest = self._allreduce.flush()
-        self.items += rest
+            rest = ssp_coll.flush_all(comm=self._communicator)
+        for block in self._blocks:
+            block.apply(rest[block.name])
 
     def staleness_histogram(self) -> Counter[int]:
-        return Counter(self._allreduce.stats().staleness_histogram)
+        return Counter(self._popular.allreduce.stats().staleness_histogram)
+
+    def blocked_seconds(self) -> float:
+        return sum(block.allreduce.stats().blocked_seconds for block in self._blocks)
 
 
 class _Table(Exchange):
     algorithm = "table"
 
-    def __init__(self, comm: ssp_coll.Communicator, items: Floats, job: Job) -> None:
-        super().__init__(comm, items)
+    def __init__(
+        self, comm: ssp_coll.Communicator, schedule: Schedule, items: Floats, job: Job
+    ) -> None:
+        super().__init__(comm, schedule, items)
         self._table = ssp_coll.Table(
             "items", *items.shape, staleness=job.staleness, init=lambda ids: items[ids], comm=comm
         )
-        self._updates = np.zeros_like(items)
-        self._wanted = np.zeros(len(items), bool)
-        self._rows = np.arange(len(items))
         self.transport = comm.transport
 
+    def rows_to_fetch(self, rated: Indices) -> Indices:
+        wanted = np.zeros(len(self.items), bool)
+        wanted[rated] = wanted[-1] = True
+        return np.flatnonzero(wanted).astype(np.int32)
+
     def fetch(self, rows: Indices) -> None:
-        self._wanted.fill(False)
-        self._wanted[rows] = self._wanted[-1] = True
-        self._rows = np.flatnonzero(self._wanted)
-        self._read()
-
-    def _read(self) -> None:
         with self.in_library:
-            fresh = self._table.get(self._rows)
-        self.items[self._rows] = fresh
+            self._fetched = self._table.get(rows)
+        self._rows = rows
+        self.items[rows] = self._fetched
 
-    def blank(self) -> Floats:
-        return self._updates
-
-    def submit(self, updates: Floats) -> None:
-        deltas = updates.take(self._rows, axis=0)
-        updates[self._rows] = 0
+    def submit(self, group: Block | None) -> None:
+        update = self.items.take(self._rows, axis=0)
+        update -= self._fetched
         with self.in_library:
-            self._table.inc(self._rows, deltas)
+            self._table.inc(self._rows, update)
             self._table.clock()
 
     def finish(self) -> None:
         with self.in_library:
             self._table.flush()
-        self._rows = np.arange(len(self.items))
-        self._read()
+        self.fetch(np.arange(len(self.items), dtype=np.int32))
 
     def staleness_histogram(self) -> Counter[int]:
         return Counter(self._table.stats().staleness_histogram)
 
+    def blocked_seconds(self) -> float:
+        return self._table.stats().blocked_seconds
+
 
 class _Mpi(Exchange):
-    def __init__(self, comm: MPI.Intracomm, items: Floats) -> None:
-        super().__init__(comm, items)
-        self._allreduce = comm.Allreduce
-        self._updates, self._total = np.empty_like(items), np.empty_like(items)
-        self._calls = 0
+    """One call a clock, on a buffer with the group's rows and then the popular ones."""
 
-    def blank(self) -> Floats:
-        return _zeroed(self._updates)
+    def __init__(self, comm: MPI.Intracomm, schedule: Schedule, items: Floats) -> None:
+        super().__init__(comm, schedule, items)
+        self._world = comm
+        self._settled = items.copy()
+        self._spare: defaultdict[int, list[Floats]] = defaultdict(list)
+        self._seen: Counter[int] = Counter()
 
-    def submit(self, updates: Floats) -> None:
+    def _parts(self, group: Block | None, buffer: Floats) -> Iterator[tuple[slice, Floats]]:
+        if group:
+            yield group.rows, buffer[: group.size]
+        yield self.schedule.popular.rows, buffer[-self.schedule.popular.size :]
+
+    def _buffers(self, group: Block | None) -> tuple[Floats, Floats]:
+        """This clock's update, and room for the total."""
+        shape = self.schedule.popular.size + (group.size if group else 0), self.items.shape[1]
+        spare = self._spare[shape[0]]
+        update, total = (spare.pop() if spare else np.empty(shape, np.float32) for _ in range(2))
+        for rows, part in self._parts(group, update):
+            np.subtract(self.items[rows], self._settled[rows], out=part)
+        return update, total
+
+    def _apply(self, group: Block | None, change: Floats) -> None:
+        for rows, part in self._parts(group, change):
+            self._settled[rows] += part
+            self.items[rows] = self._settled[rows]
+
+    def submit(self, group: Block | None) -> None:
+        update, total = self._buffers(group)
         with self.in_library:
-            self._allreduce(updates, self._total)
-        self.items += self._total
-        self._calls += 1
+            self._world.Allreduce(update, total)
+        self._apply(group, total)
+        self._spare[len(total)] += update, total
+        self._seen[0] += 1
 
     def finish(self) -> None:
         pass
 
     def staleness_histogram(self) -> Counter[int]:
-        return Counter({0: self._calls})
+        return self._seen.copy()
 
 
-class _PipelinedMpi(Exchange):
+class _PipelinedMpi(_Mpi):
     """Own updates count at once. The others' count exactly `staleness` clocks later.
 
-    So all ranks see the alarm row change at the same clock, and make equally many calls.
+    A rank's own alarm is as late, so all see it at the same clock, and make equally many calls.
     """
 
-    def __init__(self, comm: MPI.Intracomm, items: Floats, job: Job) -> None:
-        super().__init__(comm, items)
-        self._start = comm.Iallreduce
+    def __init__(self, comm: MPI.Intracomm, schedule: Schedule, items: Floats, job: Job) -> None:
+        super().__init__(comm, schedule, items)
         self._staleness = job.staleness
-        self._pending: deque[tuple[Any, Floats, Floats]] = deque()
-        self._spare: list[Floats] = []
-        self._seen: Counter[int] = Counter()
+        self._pending: deque[tuple[MPI.Request, Block | None, Floats, Floats]] = deque()
 
-    def _buffer(self) -> Floats:
-        return self._spare.pop() if self._spare else np.empty_like(self.items)
-
-    def blank(self) -> Floats:
-        return _zeroed(self._buffer())
-
-    def submit(self, updates: Floats) -> None:
-        total = self._buffer()
+    def submit(self, group: Block | None) -> None:
+        update, total = self._buffers(group)
         with self.in_library:
-            self._pending.append((self._start(updates, total), updates, total))
+            self._pending.append((self._world.Iallreduce(update, total), group, update, total))
             # MPI moves data only inside its calls.
-            for request, _, _ in self._pending:
+            for request, *_ in self._pending:
                 request.Test()
-        self.items[:-1] += updates[:-1]
+        self.items[-1] = self._settled[-1]
+        for rows, _part in self._parts(group, update):
+            self._settled[rows] = self.items[rows]
         if len(self._pending) > self._staleness:
             self._apply_oldest()
         self._seen[len(self._pending)] += 1
 
     def _apply_oldest(self) -> None:
-        request, own, total = self._pending.popleft()
+        request, group, own, total = self._pending.popleft()
         with self.in_library:
             request.Wait()
         total[:-1] -= own[:-1]
-        self.items += total
-        self._spare += own, total
+        self._apply(group, total)
+        self._spare[len(total)] += own, total
 
     def finish(self) -> None:
         while self._pending:
             self._apply_oldest()
 
-    def staleness_histogram(self) -> Counter[int]:
-        return self._seen.copy()
-
 
 @contextmanager
-def connect(job: Job, items: Floats, device: Device) -> Iterator[Exchange]:
+def connect(job: Job, schedule: Schedule, items: Floats, device: Device) -> Iterator[Exchange]:
     """Joins the other ranks. An exception on one of them ends them all."""
     with ExitStack() as stack:
         exchange: Exchange
@@ -233,12 +305,16 @@ def connect(job: Job, items: Floats, device: Device) -> Iterator[Exchange]:
             from mpi4py import MPI, run
 
             stack.push(lambda _kind, error, _trace: run.set_abort_status(1 if error else 0))
-            world = MPI.COMM_WORLD
-            exchange = _Mpi(world, items) if job.sync == "mpi" else _PipelinedMpi(world, items, job)
+            if job.sync == "mpi":
+                exchange = _Mpi(MPI.COMM_WORLD, schedule, items)
+            else:
+                exchange = _PipelinedMpi(MPI.COMM_WORLD, schedule, items, job)
         else:
             comm = stack.enter_context(ssp_coll.init())
-            items = device.upload(items)
-            exchange = _Ssp(comm, items, job) if job.sync == "ssp" else _Table(comm, items, job)
+            if job.sync == "ssp":
+                exchange = _Ssp(comm, schedule, device.upload(items), job, device)
+            else:
+                exchange = _Table(comm, schedule, items, job)
         if exchange.comm.size != job.ranks:
             raise ssp_coll.MismatchError(
                 f"{job.ranks} ranks were started, but this one sees a job of {exchange.comm.size}",

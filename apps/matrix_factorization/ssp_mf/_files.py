@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ssp_coll import UsageError
+from ssp_coll._common import files
 
 
 def _unwritable(path: Path, cause: str) -> UsageError:
@@ -46,23 +46,12 @@ def check_outputs(outputs: list[Path | None], inputs: list[Path]) -> None:
 
 @contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """Yields a file that takes the place of `path` if the block succeeds."""
-    target = path.resolve()
-    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
+    """Yields a file that takes the place of `path` if the block succeeds, or a pipe as it is."""
     try:
-        if _is_stream(path):
-            with path.open("wb") as file:
-                yield file
-            return
-        try:
-            with draft.open("xb") as file:
-                yield file
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        with (
+            path.open("wb") if _is_stream(path) else files.replacing(path, durable=durable) as file
+        ):
+            yield file
     except OSError as error:
         raise _unwritable(path, error.strerror or str(error)) from None
 

@@ -15,12 +15,15 @@ from ssp_coll import MismatchError, UsageError
 from ssp_mf._files import replacing
 from ssp_mf._records import Floats, Records, Scale
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """One run of the epochs after `epochs_done`. Ranks hand back their rows at `kept_epochs`."""
+    """One run of the epochs after `epochs_done`. Ranks hand back their rows at `kept_epochs`.
+
+    `lr` is the constant step or, if the step is `adaptive`, that of a row without ratings so far.
+    """
 
     ranks: int
     sync: str
@@ -31,6 +34,7 @@ class Job:
     epochs: int
     clocks_per_epoch: int
     lr: float
+    adaptive: bool
     reg: float
     seed: int
     device: str = "cpu"
@@ -60,6 +64,7 @@ class RankReport:
     n_train: int
     compute_seconds: float
     collective_seconds: float
+    blocked_seconds: float | None
     straggler_seconds: float
     evaluation_seconds: float
     peak_memory_bytes: int

@@ -36,8 +36,8 @@ def list_option(name: str, kind: Any, default: str, text: str) -> Callable[[Comm
     )
 
 
-def _finite(_ctx: click.Context, _param: click.Parameter, value: float) -> float:
-    if not math.isfinite(value):
+def _finite(_ctx: click.Context, _param: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
         raise click.BadParameter(f"{value} is not a finite number.")
     return value
 
@@ -68,7 +68,7 @@ class Training:
     factors: int
     epochs: int
     clocks_per_epoch: int | None
-    lr: float
+    lr: float | None
     reg: float
     seed: int
     scratch: Path | None
@@ -97,9 +97,8 @@ _TRAINING_OPTIONS = (
         "--lr",
         type=click.FloatRange(0, min_open=True),
         metavar="X",
-        default=0.01,
         callback=_finite,
-        help="Step size.",
+        help="A constant step size. [default: an adaptive step for each row]",
     ),
     click.option(
         "--reg",

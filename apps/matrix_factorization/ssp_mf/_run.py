@@ -24,8 +24,8 @@ from ssp_mf._files import scratch_folder
 from ssp_mf._job import Job, JobFolder, RankReport, Share
 from ssp_mf._model import Epoch, Model
 from ssp_mf._records import UNKNOWN, Floats, Indices, Records, select
+from ssp_mf._steps import initial_deviation
 
-_INITIAL_DEVIATION = 0.1
 _FOLLOW_SECONDS = 0.25
 _BATCH_SYSTEMS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE")
 
@@ -38,16 +38,6 @@ def may_use_other_hosts(options: LaunchOptions) -> bool:
 def default_clocks(data: Dataset) -> int:
     """As many exchanges as still cost little beside SGD: one per 8 ratings of the average item."""
     return min(max(10, len(data.train) // (8 * len(data.item_ids))), 100)
-
-
-def item_rates(data: Dataset, job: Job) -> Floats:
-    """Each item's step size.
-
-    Ranks correct the same error of an item unaware of each other, for staleness + 1 clocks. It
-    would overshoot and grow if its steps in that time added up to much more than 1.
-    """
-    unseen_ratings = data.item_counts * (job.staleness + 1) / job.clocks_per_epoch
-    return np.minimum(job.lr, 1 / unseen_ratings).astype(np.float32)
 
 
 @dataclass
@@ -107,7 +97,7 @@ class Run:
         count = len(self.data.user_ids)
         shape = count + len(self.data.item_ids), self.job.factors + 1
         rows = random.standard_normal(shape, np.float32)
-        rows *= _INITIAL_DEVIATION
+        rows *= initial_deviation(self.job)
         rows[:, -1] = 0
         return rows[:count], rows[count:]
 
@@ -116,7 +106,7 @@ class Run:
         users, items = self._initial_rows()
         self._folder.put_job(job, data.scale)
         self._folder.put_array("items", items)
-        self._folder.put_array("item-rates", item_rates(data, job))
+        self._folder.put_array("item-counts", data.item_counts)
         train_owners = np.repeat(owners, data.user_counts)
         test_owners = owners[data.test["user"]]
         strangers = data.test["user"] == UNKNOWN
@@ -188,7 +178,8 @@ class Run:
             result.status = "diverged"
             result.message = (
                 f"Training diverged in epoch {min(len(result.history) + 1, job.epochs)} and was "
-                f"stopped. Lower --lr (try {job.lr / 4:g})"
+                "stopped. "
+                + ("Give a small --lr" if job.adaptive else f"Lower --lr (try {job.lr / 4:g})")
                 + (", lower --staleness," if job.staleness else "")
                 + f" or raise --clocks-per-epoch above {job.clocks_per_epoch}."
             )

@@ -62,6 +62,7 @@ def _prepare(training: Training, setting: Setting) -> tuple[Dataset, Job]:
     from ssp_mf._dataset import load
     from ssp_mf._job import Job
     from ssp_mf._run import default_clocks
+    from ssp_mf._steps import FIRST_RATE
 
     data = load(training.data, training.test, training.columns, training.seed)
     click.echo(data.describe(), err=True)
@@ -74,7 +75,8 @@ def _prepare(training: Training, setting: Setting) -> tuple[Dataset, Job]:
         factors=training.factors,
         epochs=training.epochs,
         clocks_per_epoch=training.clocks_per_epoch or default_clocks(data),
-        lr=training.lr,
+        lr=training.lr or FIRST_RATE,
+        adaptive=training.lr is None,
         reg=training.reg,
         seed=training.seed,
     )

@@ -142,6 +142,13 @@ class ndarray:
         get_current_stream().enqueue(lambda: np.add(self._values, other._values, out=self._values))
         return self
 
+    def take(self, indices, axis):
+        taken = empty((indices.size, *self.shape[1:]), self.dtype)
+        get_current_stream().enqueue(
+            lambda: self._values.take(indices._values, axis, out=taken._values)
+        )
+        return taken
+
     def fill(self, value):
         self[...] = value
 
@@ -177,6 +184,10 @@ def asarray(values):
     array = empty(values.shape, values.dtype)
     get_current_stream().enqueue(lambda: np.copyto(array._values, values))
     return array
+
+
+def subtract(left, right, out):
+    get_current_stream().enqueue(lambda: np.subtract(left._values, right._values, out=out._values))
 
 
 def from_dlpack(x):
