@@ -24,17 +24,7 @@ struct Operands {
   const void* at[480];
 };
 
-// Spelled out in PTX, since CuPy compiles with -ftz=true and would flush subnormals to zero.
 #ifdef __CUDA_ARCH__
-#define ARITHMETIC(name, symbol)                         \
-  __device__ float name(float a, float b) {              \
-    asm(#name ".rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); \
-    return a;                                            \
-  }                                                      \
-  __device__ double name(double a, double b) {           \
-    asm(#name ".rn.f64 %0, %0, %1;" : "+d"(a) : "d"(b)); \
-    return a;                                            \
-  }
 __device__ float widen(float16 x) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
@@ -44,19 +34,9 @@ __device__ void store(float16& to, float x) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(x));
 }
 #else  // The tests also run this file on the host.
-#define ARITHMETIC(name, symbol) \
-  template <class Real>          \
-  Real name(Real a, Real b) {    \
-    return a symbol b;           \
-  }
 float widen(float16 x) { return __builtin_bit_cast(_Float16, x); }
 void store(float16& to, float x) { to = __builtin_bit_cast(float16, static_cast<_Float16>(x)); }
 #endif
-
-ARITHMETIC(add, +)
-ARITHMETIC(sub, -)
-ARITHMETIC(mul, *)
-ARITHMETIC(div, /)
 
 template <class T>
 __device__ T widen(T x) {
@@ -80,9 +60,9 @@ __device__ int64 order(float x) { return order(static_cast<int64>(__float_as_int
 
 template <class Real>
 __device__ Real apply(Real a, Real b) {
-  if (OP == Op::sum) return add(a, b);
-  if (OP == Op::prod) return mul(a, b);
-  if (a != a || b != b) return add(a, b);
+  if (OP == Op::sum) return a + b;
+  if (OP == Op::prod) return a * b;
+  if (a != a || b != b) return a + b;
   return (order(a) < order(b)) == (OP == Op::min) ? a : b;
 }
 __device__ int64 apply(int64 a, int64 b) {
@@ -96,13 +76,13 @@ __device__ int32 apply(int32 a, int32 b) {
 }
 template <class Real>
 __device__ Complex<Real> apply(Complex<Real> a, Complex<Real> b) {
-  if (OP == Op::sum) return {add(a.re, b.re), add(a.im, b.im)};
-  return {sub(mul(a.re, b.re), mul(a.im, b.im)), add(mul(a.re, b.im), mul(a.im, b.re))};
+  if (OP == Op::sum) return {a.re + b.re, a.im + b.im};
+  return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
 }
 
 template <class Real>
 __device__ void divide(Real& x, unsigned by) {
-  x = div(x, static_cast<Real>(by));
+  x /= static_cast<Real>(by);
 }
 template <class Real>
 __device__ void divide(Complex<Real>& x, unsigned by) {
@@ -131,21 +111,73 @@ __device__ void reset(int64& x) {
   x = identity<int64>(-0x7fffffffffffffff - 1, 0x7fffffffffffffff);
 }
 
+// Neighbouring elements that one thread works on.
+template <class T, unsigned kLength>
+struct alignas(sizeof(T) * kLength < 16 ? alignof(T) : 16) Run {
+  T at[kLength];
+};
+
+// The caller's array, or a short segment of it, may start anywhere. Slots are aligned.
+__device__ bool is_aligned(const void* address) {
+  return reinterpret_cast<unsigned long long>(address) % 16 == 0;
+}
+
+template <unsigned kLength, class T>
+__device__ Run<T, kLength> read(const T* from) {
+  if (is_aligned(from)) return *reinterpret_cast<const Run<T, kLength>*>(from);
+  Run<T, kLength> run;
+  for (unsigned i = 0; i < kLength; ++i) run.at[i] = from[i];
+  return run;
+}
+
+template <unsigned kLength, class T>
+__device__ void write(T* to, const Run<T, kLength>& run) {
+  if (is_aligned(to)) {
+    *reinterpret_cast<Run<T, kLength>*>(to) = run;
+  } else {
+    for (unsigned i = 0; i < kLength; ++i) to[i] = run.at[i];
+  }
+}
+
 // A left fold, rounded once. `out` may be one of the operands.
-#define FOLD(name, In, Out)                                                                       \
-  extern "C" __global__ void name(Out* out, Operands operands, unsigned operand_count,            \
-                                  unsigned long long count, unsigned divisor) {                   \
-    const unsigned long long threads = static_cast<unsigned long long>(gridDim.x) * blockDim.x;   \
-    for (unsigned long long i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += threads) { \
-      decltype(widen(In{})) value;                                                                \
-      reset(value);                                                                               \
-      for (unsigned k = 0; k < operand_count; ++k) {                                              \
-        const auto operand = widen(static_cast<const In*>(operands.at[k])[i]);                    \
-        value = k == 0 ? operand : apply(value, operand);                                         \
-      }                                                                                           \
-      if (divisor > 1) divide(value, divisor);                                                    \
-      store(out[i], value);                                                                       \
-    }                                                                                             \
+template <unsigned kLength, class In, class Out>
+__device__ void fold_run(Out* out, const Operands& operands, unsigned operand_count,
+                         unsigned long long first, unsigned divisor) {
+  decltype(widen(In{})) values[kLength];
+  for (auto& value : values) reset(value);
+  for (unsigned k = 0; k < operand_count; ++k) {
+    const auto operand = read<kLength>(static_cast<const In*>(operands.at[k]) + first);
+    for (unsigned i = 0; i < kLength; ++i) {
+      values[i] = k == 0 ? widen(operand.at[i]) : apply(values[i], widen(operand.at[i]));
+    }
+  }
+  Run<Out, kLength> result;
+  for (unsigned i = 0; i < kLength; ++i) {
+    if (divisor > 1) divide(values[i], divisor);
+    store(result.at[i], values[i]);
+  }
+  write(out + first, result);
+}
+
+// In runs of 16 bytes, the most that a thread can load at once.
+template <class In, class Out>
+__device__ void fold(Out* out, const Operands& operands, unsigned operand_count,
+                     unsigned long long count, unsigned divisor) {
+  constexpr unsigned kLength = 16 / (sizeof(In) < sizeof(Out) ? sizeof(In) : sizeof(Out));
+  const unsigned long long thread = blockIdx.x * blockDim.x + threadIdx.x;
+  const unsigned long long runs = count / kLength;
+  for (unsigned long long run = thread; run < runs; run += gridDim.x * blockDim.x) {
+    fold_run<kLength, In>(out, operands, operand_count, run * kLength, divisor);
+  }
+  if (thread < count % kLength) {
+    fold_run<1, In>(out, operands, operand_count, runs * kLength + thread, divisor);
+  }
+}
+
+#define FOLD(name, In, Out)                                                            \
+  extern "C" __global__ void name(Out* out, Operands operands, unsigned operand_count, \
+                                  unsigned long long count, unsigned divisor) {        \
+    fold<In>(out, operands, operand_count, count, divisor);                            \
   }
 
 FOLD(take, USER, WIRE)

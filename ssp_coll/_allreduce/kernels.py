@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import time
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from ssp_coll import _engine
 from ssp_coll._allreduce.signature import wire_dtype
+from ssp_coll._arrays import nvrtc
+from ssp_coll._common.log import log
 
 NAMES = ("take", "combine", "deliver")
 
@@ -21,11 +25,17 @@ def source(dtype: str, op: str, delivery: str) -> str:
     return definitions + Path(__file__).with_name("kernels.cu").read_text()
 
 
-@cache
-def load(code: str, gpu: int) -> tuple[Any, ...]:
-    """CuPy's functions, kept for good, since the engine launches them by their handles."""
-    import cupy
+class Kernel(NamedTuple):
+    ptr: int
 
-    with cupy.cuda.Device(gpu):
-        module = cupy.RawModule(code=code, options=("--std=c++17",))
-        return tuple(module.get_function(name).kernel for name in NAMES)
+
+@cache
+def load(code: str, gpu: int) -> tuple[Kernel, ...]:
+    """The driver's handles of the kernels, which stay loaded for good."""
+    began = time.monotonic()
+    architecture = _engine.gpus()[gpu]["architecture"]
+    image = nvrtc.compile_for(nvrtc.find_library(), code, architecture)
+    handles = _engine.load_kernels(gpu, image, NAMES)
+    seconds = time.monotonic() - began
+    log.debug("compiled kernels for GPU %d (sm_%d) in %.2f s", gpu, architecture, seconds)
+    return tuple(map(Kernel, handles))

@@ -118,7 +118,7 @@ class WeakAllreduce(FastCall):
                     fix="Give each quantity its own name, or close the earlier one on every rank.",
                 )
             form = "torch" if type(dtype).__module__ == "torch" else "array"
-            kind = views.Kind(form, current_gpu() if device == "cuda" else HOST)
+            kind = views.Kind(form, current_gpu(form) if device == "cuda" else HOST)
             undecided = device is None and cuda.in_use()
             super().__init__(_open(session, name, signature, kind, follow_first_call=undecided))
 

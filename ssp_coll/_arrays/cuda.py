@@ -7,9 +7,8 @@ from typing import Any
 
 import rdma
 from ssp_coll import _engine
+from ssp_coll._common.log import log
 from ssp_coll._errors import UsageError
-
-_INSTALL = "Install ssp-coll with the extra [cuda12] or [cuda13], whichever nvidia-smi shows."
 
 
 def report() -> dict[str, Any]:
@@ -21,27 +20,63 @@ def report() -> dict[str, Any]:
     return {"problem": None if gpus else "no GPU is visible", "gpus": gpus}
 
 
+def require_gpus() -> list[dict[str, Any]]:
+    found = report()
+    if problem := found["problem"]:
+        raise UsageError(f"No GPU can be used: {problem}", fix="Check nvidia-smi, or use the CPU.")
+    return list(found["gpus"])
+
+
 def require_cupy() -> Any:
     try:
         import cupy
     except ImportError as error:
         cause = str(error).strip().partition("\n")[0]
-        raise UsageError(f"GPU arrays need CuPy: {cause}", fix=_INSTALL) from None
+        extra = "[cuda12] or [cuda13], whichever nvidia-smi shows"
+        if torch := torch_for_cuda():  # pip cannot install two versions of the toolkit together.
+            extra = f"[cuda{torch.version.cuda.partition('.')[0]}], to match PyTorch"
+        raise UsageError(
+            f"GPU arrays other than tensors need CuPy: {cause}",
+            fix=f"Install ssp-coll with the extra {extra}.",
+        ) from None
     return cupy
 
 
 def require_gpu() -> Any:
     """CuPy, if it has a GPU to run on."""
     cupy = require_cupy()
-    if problem := report()["problem"]:
-        raise UsageError(f"No GPU can be used: {problem}", fix="Check nvidia-smi, or use the CPU.")
+    require_gpus()
     return cupy
+
+
+def torch_for_cuda() -> Any:
+    """PyTorch, if the program has imported a build of it for CUDA."""
+    torch = sys.modules.get("torch")
+    return torch if torch and torch.version.cuda else None
+
+
+def started_torch() -> Any:
+    """PyTorch, if it has started CUDA. Asking for a GPU's name does that, and chooses no GPU."""
+    torch = sys.modules.get("torch")
+    return torch if torch and torch.cuda.is_initialized() else None
 
 
 def in_use() -> bool:
     """Whether the program may already have arrays on a GPU."""
-    torch = sys.modules.get("torch")
-    return "cupy" in sys.modules or bool(torch and torch.cuda.is_initialized())
+    return bool(sys.modules.get("cupy") or started_torch())
+
+
+def chosen_gpu(gpus: list[dict[str, Any]]) -> int | None:
+    """The GPU that this thread has selected, or else one that the program has used.
+
+    GPU 0 is current in every thread that has selected none, so it counts only with a context.
+    """
+    current = 0
+    if torch := started_torch():
+        current = torch.cuda.current_device()
+    elif cupy := sys.modules.get("cupy"):
+        current = cupy.cuda.Device().id
+    return current or next((gpu["index"] for gpu in gpus if gpu["in_use"]), None)
 
 
 def take_gpu(local_rank: int, wants_nic: bool) -> str | None:
@@ -49,19 +84,19 @@ def take_gpu(local_rank: int, wants_nic: bool) -> str | None:
 
     Returns the PCI address of the rank's GPU. A program without a GPU library gets none.
     """
-    torch = sys.modules.get("torch")
     cupy = sys.modules.get("cupy")
-    if not (cupy or (wants_nic and torch and torch.version.cuda)):
+    if not (cupy or (wants_nic and torch_for_cuda())):
         return None
-    if not (gpus := report()["gpus"]):
+    found = report()
+    if not (gpus := found["gpus"]):
+        log.debug("takes no GPU: %s", found["problem"])
         return None
-    chosen = [gpu for gpu in gpus if gpu["in_use"]]
-    if torch and torch.cuda.is_initialized():
-        chosen = [gpus[torch.cuda.current_device()]]
-    elif cupy and (chosen or cupy.cuda.Device().id != 0):
-        chosen = [gpus[cupy.cuda.Device().id]]
-    gpu = chosen[0] if chosen else gpus[local_rank % len(gpus)]
-    if cupy and not chosen:
-        cupy.cuda.Device(gpu["index"]).use()
-    pci: str = gpu["pci"]
-    return pci.lower()
+    index, reason = chosen_gpu(gpus), "the program has chosen it"
+    if index is None:
+        index = local_rank % len(gpus)
+        reason = f"the program has chosen none of {len(gpus)}, and the local rank is {local_rank}"
+        if cupy:
+            cupy.cuda.Device(index).use()
+    pci: str = gpus[index]["pci"]
+    log.debug("takes GPU %d (%s at %s), since %s", index, gpus[index]["name"], pci, reason)
+    return pci

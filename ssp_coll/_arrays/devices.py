@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -29,14 +35,13 @@ class Host:
         """A plain copy here of an array from any device."""
         if isinstance(array, np.ndarray):
             return np.array(array, array.dtype.newbyteorder("="), order="C")
-        with array.device:
-            return array.get(order="C")
+        return _gpu_of(array).download(array)
 
     def plain(self, array: Any) -> Any:
         return array if self.is_plain(array) else self.copy(array)
 
     def assign(self, target: Any, array: Any) -> None:
-        """Fills `target`, which is here and has any layout, from an array in any device."""
+        """Fills `target`, which is here and has any layout, from an array on any device."""
         target[...] = self.plain(array)
 
     def address(self, array: Any) -> int:
@@ -50,56 +55,135 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Gpu(Host):
-    """Its arrays are CuPy's, and work on them goes to CuPy's current stream."""
+class Gpu(Host, ABC):
+    """A GPU as one library sees it. New arrays and work on them follow its current stream."""
 
     index: int
-
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-        with self._selected():
-            return cuda.require_cupy().empty(shape, dtype)
 
     def is_plain(self, array: Any) -> bool:
         if isinstance(array, np.ndarray):
             return False
-        if array.device.id != self.index:
+        owner = _gpu_of(array)
+        if owner.index != self.index:
             raise UsageError(
-                f"The array is on GPU {array.device.id}, but this name is on GPU {self.index}",
+                f"The array is on GPU {owner.index}, but this name is on GPU {self.index}",
                 fix="Keep a name's arrays on one GPU.",
             )
-        return bool(array.flags.c_contiguous)
+        return owner._is_contiguous(array)
 
     def copy(self, array: Any) -> Any:
-        with self._selected():
-            if isinstance(array, np.ndarray):
-                return cuda.require_cupy().asarray(HOST.plain(array))
-            return array.copy(order="C")
+        return self._clone(array) if device_of(array) == self else self._upload(HOST.plain(array))
 
     def assign(self, target: Any, array: Any) -> None:
-        with self._selected():
-            target[...] = self.plain(array)
+        self._fill(target, array if device_of(array) == self else self.copy(array))
         self.finish()
 
     def address(self, array: Any) -> int:
-        return int(array.data.ptr)
-
-    def array_at(self, address: int, keeper: object, shape: tuple[int, ...], dtype: Any) -> Any:
-        cupy = cuda.require_cupy()
-        size = int(np.prod(shape)) * dtype.itemsize
-        memory = cupy.cuda.UnownedMemory(address, size, keeper, self.index)
-        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+        return _gpu_of(array)._address(array)
 
     def finish(self) -> None:
         # On the host, and not with an event on the library's stream: that stream also forwards
         # other ranks' data, which must not wait for this rank's kernels.
-        with self._selected():
-            cuda.require_cupy().cuda.get_current_stream().synchronize()
-        # A flush has no tensor to order it, and may reuse the memory of one that is still read.
-        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        if cupy := sys.modules.get("cupy"):
+            with self.selected():
+                cupy.cuda.get_current_stream().synchronize()
+        if torch := cuda.started_torch():
             torch.cuda.current_stream(self.index).synchronize()
 
-    def _selected(self) -> Any:
-        return cuda.require_cupy().cuda.Device(self.index)
+    @contextmanager
+    def selected(self) -> Iterator[None]:
+        """Leaving CuPy's own `with Device` selects GPU 0 in a new thread, which makes a context."""
+        _engine.enter_gpu(self.index)
+        try:
+            yield
+        finally:
+            _engine.leave_gpu()
+
+    @abstractmethod
+    def download(self, array: Any) -> Any: ...
+    @abstractmethod
+    def _upload(self, array: Any) -> Any: ...
+    @abstractmethod
+    def _clone(self, array: Any) -> Any: ...
+    @abstractmethod
+    def _fill(self, target: Any, array: Any) -> None: ...
+    @abstractmethod
+    def _is_contiguous(self, array: Any) -> bool: ...
+    @abstractmethod
+    def _address(self, array: Any) -> int: ...
+
+
+class CupyGpu(Gpu):
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        with self.selected():
+            return cuda.require_cupy().empty(shape, dtype)
+
+    def array_at(self, address: int, keeper: object, shape: tuple[int, ...], dtype: Any) -> Any:
+        cupy = cuda.require_cupy()
+        size = math.prod(shape) * dtype.itemsize
+        memory = cupy.cuda.UnownedMemory(address, size, keeper, self.index)
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+    def download(self, array: Any) -> Any:
+        with self.selected():
+            return array.get(order="C")
+
+    def _upload(self, array: Any) -> Any:
+        with self.selected():
+            return cuda.require_cupy().asarray(array)
+
+    def _clone(self, array: Any) -> Any:
+        with self.selected():
+            return array.copy(order="C")
+
+    def _fill(self, target: Any, array: Any) -> None:
+        with self.selected():
+            target[...] = array
+
+    def _is_contiguous(self, array: Any) -> bool:
+        return bool(array.flags.c_contiguous)
+
+    def _address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+
+class TorchGpu(Gpu):
+    """Its arrays are tensors from PyTorch's own pool. They hold NumPy's uint16 as bfloat16."""
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        return sys.modules["torch"].empty(shape, dtype=_torch_dtype(dtype), device=self._name)
+
+    def array_at(self, address: int, keeper: object, shape: tuple[int, ...], dtype: Any) -> Any:
+        if not (size := math.prod(shape) * dtype.itemsize):
+            return self.empty(shape, dtype)
+        interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 2}
+        memory = SimpleNamespace(__cuda_array_interface__=interface, keeper=keeper)
+        flat = sys.modules["torch"].as_tensor(memory, device=self._name)
+        return flat.view(_torch_dtype(dtype)).view(shape)
+
+    def download(self, array: Any) -> Any:
+        return as_numpy(array.contiguous().cpu())
+
+    def _upload(self, array: Any) -> Any:
+        # PyTorch warns of an array that is not writable, even if it is only read.
+        writable = array if array.flags.writeable else array.copy()
+        return as_tensor(writable, _torch_dtype(array.dtype)).to(self._name)
+
+    def _clone(self, array: Any) -> Any:
+        return array.clone(memory_format=sys.modules["torch"].contiguous_format)
+
+    def _fill(self, target: Any, array: Any) -> None:
+        target.copy_(array)
+
+    def _is_contiguous(self, array: Any) -> bool:
+        return bool(array.is_contiguous())
+
+    def _address(self, array: Any) -> int:
+        return int(array.data_ptr())
+
+    @property
+    def _name(self) -> str:
+        return f"cuda:{self.index}"
 
 
 Device = Host
@@ -107,8 +191,41 @@ HOST = Host()
 
 
 def device_of(array: Any) -> Device:
-    return HOST if isinstance(array, np.ndarray) else Gpu(array.device.id)
+    return HOST if isinstance(array, np.ndarray) else _gpu_of(array)
 
 
-def current_gpu() -> Gpu:
-    return Gpu(cuda.require_gpu().cuda.Device().id)
+def current_gpu(form: str) -> Gpu:
+    """With PyTorch's arrays if `form` is "torch" or if CuPy is not installed, else with CuPy's."""
+    torch = cuda.torch_for_cuda()
+    if torch and (form == "torch" or not find_spec("cupy")):
+        gpus = cuda.require_gpus()
+        torch.cuda.init()
+        return TorchGpu(cuda.chosen_gpu(gpus) or 0)
+    cuda.require_cupy()
+    return CupyGpu(cuda.chosen_gpu(cuda.require_gpus()) or 0)
+
+
+def as_numpy(tensor: Any) -> Any:
+    """The memory of a CPU tensor, with bfloat16 as uint16."""
+    torch = sys.modules["torch"]
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(np.uint16)
+    return tensor.numpy()
+
+
+def as_tensor(array: Any, dtype: Any) -> Any:
+    """The memory of a NumPy array, as PyTorch's `dtype` of the same size."""
+    torch = sys.modules["torch"]
+    if dtype == torch.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(dtype)
+    return torch.from_numpy(array)
+
+
+def _gpu_of(array: Any) -> Gpu:
+    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
+        return TorchGpu(array.device.index)
+    return CupyGpu(array.device.id)
+
+
+def _torch_dtype(storage: np.dtype[Any]) -> Any:
+    return getattr(sys.modules["torch"], "bfloat16" if storage == np.uint16 else storage.name)

@@ -1,8 +1,9 @@
-"""Views whatever users pass as a NumPy or CuPy array, and gives results back in the same kind."""
+"""Views whatever users pass as an array of its device, and gives results back in the same kind."""
 
 from __future__ import annotations
 
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -10,7 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ssp_coll._arrays import cuda
-from ssp_coll._arrays.devices import HOST, Device, current_gpu, device_of
+from ssp_coll._arrays.devices import (
+    HOST,
+    CupyGpu,
+    Device,
+    Gpu,
+    TorchGpu,
+    as_numpy,
+    as_tensor,
+    current_gpu,
+    device_of,
+)
 from ssp_coll._errors import UsageError
 
 Array = np.ndarray[Any, Any]
@@ -32,15 +43,25 @@ class Kind:
     def name(self) -> str:
         return self.form if self.device is HOST else f"{self.form} on gpu"
 
+    def own_view_of(self, device: Device) -> Device:
+        """`device` as this kind's library sees it, so that results are in that library's memory."""
+        if not isinstance(device, Gpu):
+            return device
+        if self.form == "torch" and cuda.torch_for_cuda():
+            return TorchGpu(device.index)
+        return CupyGpu(device.index) if isinstance(self.device, CupyGpu) else device
+
     def wrap(self, array: Any, dtype: str) -> Any:
-        """Gives `array`, which is in `storage_dtype(dtype)` and in any device, this kind."""
+        """Gives `array`, which is in `storage_dtype(dtype)` and on any device, this kind."""
         if device_of(array) != self.device:
             array = self.device.copy(array)
             self.device.finish()
-        if self.form == "torch":
-            return _as_tensor(array, dtype)
+        if type(self.device) is TorchGpu:
+            return array.view(getattr(sys.modules["torch"], dtype))
+        if self.form == "torch" and self.device is HOST:
+            return as_tensor(array, getattr(sys.modules["torch"], dtype))
         if dtype == "bfloat16":
-            array = _as_bfloat16(array)
+            array = _as_bfloat16(array, self.device)
         if self.library:
             return self.library.from_dlpack(array)
         if self.form == "array" or array.ndim > 0:
@@ -48,7 +69,7 @@ class Kind:
         return array.item() if self.form == "number" else array[()]
 
 
-NUMPY, _SCALAR, _NUMBER = Kind(), Kind("scalar"), Kind("number")
+NUMPY, _SCALAR, _NUMBER, _CPU_TENSOR = Kind(), Kind("scalar"), Kind("number"), Kind("torch")
 
 
 class View(NamedTuple):
@@ -68,8 +89,13 @@ def kind_named(name: str) -> Kind:
     """The nearest that this process has to a kind that a peer or a dtype suggests."""
     form, _, on_gpu = name.partition(" ")
     known = form in ("scalar", "number") or (form == "torch" and "torch" in sys.modules)
-    has_gpu = on_gpu and cuda.in_use() and cuda.report()["gpus"]
-    return Kind(form if known else "array", current_gpu() if has_gpu else HOST)
+    form = form if known else "array"
+    if not (on_gpu and cuda.in_use() and cuda.report()["gpus"]):
+        return Kind(form)
+    if form == "torch" and not cuda.torch_for_cuda():
+        return Kind(form)
+    form = form if sys.modules.get("cupy") else "torch"
+    return Kind(form, current_gpu(form))
 
 
 def view(x: Any, argument: str = "x") -> View:
@@ -95,7 +121,7 @@ def view(x: Any, argument: str = "x") -> View:
             return _view_tensor(torch, x)
         array = _from_dlpack(x)
     except (BufferError, RuntimeError, TypeError) as error:
-        raise UsageError(f"{argument} cannot be read through DLPack: {error}") from None
+        raise UsageError(f"{argument} cannot be read as an array: {error}") from None
     library = x.__array_namespace__() if hasattr(x, "__array_namespace__") else None
     return _view_array(array, Kind("array", device_of(array), library))
 
@@ -127,9 +153,12 @@ def _view_array(array: Any, kind: Kind) -> View:
 
 
 def _from_dlpack(x: Any) -> Any:
-    on_gpu = hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _DLPACK_CUDA
-    # The producer makes CuPy's current stream wait for its own.
-    return (cuda.require_cupy() if on_gpu else np).from_dlpack(x)
+    memory, index = x.__dlpack_device__() if hasattr(x, "__dlpack_device__") else (None, 0)
+    if memory not in _DLPACK_CUDA:
+        return np.from_dlpack(x)
+    cupy = cuda.require_cupy()
+    with CupyGpu(index).selected():  # The producer makes CuPy's current stream wait for its own.
+        return cupy.from_dlpack(x)
 
 
 def _check_holds_results(x: Any) -> None:
@@ -143,25 +172,25 @@ def _check_holds_results(x: Any) -> None:
 
 def _view_tensor(torch: Any, x: Any) -> View:
     x = x.detach().resolve_conj().resolve_neg()
-    is_bfloat16 = x.dtype == torch.bfloat16
-    if is_bfloat16:
-        x = x.view(torch.int16)
-    array = _from_dlpack(x) if x.is_cuda else x.numpy()
-    kind = Kind("torch", device_of(array))
-    return (
-        View(array.view(np.uint16), "bfloat16", kind) if is_bfloat16 else _view_array(array, kind)
-    )
+    dtype = _name_of_torch_dtype(torch, x.dtype)
+    if not x.is_cuda:
+        return View(as_numpy(x), dtype, _CPU_TENSOR)
+    if x.layout != torch.strided or (x.numel() and not x.data_ptr()):
+        raise TypeError("it is sparse, or wraps other tensors")
+    return View(x, dtype, Kind("torch", device_of(x)))
 
 
-def _as_tensor(array: Any, dtype: str) -> Any:
-    torch = sys.modules["torch"]
-    share = torch.from_numpy if isinstance(array, np.ndarray) else torch.from_dlpack
-    return share(array.view(np.int16)).view(torch.bfloat16) if dtype == "bfloat16" else share(array)
+@lru_cache(maxsize=64)
+def _name_of_torch_dtype(torch: Any, dtype: Any) -> str:
+    """Raises TypeError for one that the host cannot hold."""
+    as_numpy(torch.empty(0, dtype=dtype, device="cpu"))
+    return str(dtype).removeprefix("torch.")
 
 
-def _as_bfloat16(array: Any) -> Any:
+def _as_bfloat16(array: Any, device: Device) -> Any:
     try:
         import ml_dtypes
     except ImportError:  # NumPy alone has no bfloat16, and float32 holds each value exactly.
-        return (array.astype(np.uint32) << 16).view(np.float32)
+        with device.selected() if isinstance(device, Gpu) else nullcontext():
+            return (array.astype(np.uint32) << 16).view(np.float32)
     return array.view(ml_dtypes.bfloat16)

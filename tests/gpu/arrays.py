@@ -1,9 +1,23 @@
-"""Device arrays for the guarantee checks."""
+"""Device arrays for the ranks of a test."""
 
+import functools
+import os
 import subprocess
 from pathlib import Path
 
 CHECK_GUARANTEES = Path(__file__).parents[1] / "support" / "check_guarantees.py"
+
+
+@functools.cache
+def cuda_torch():
+    """PyTorch with CUDA tensors, which are doubles if the driver is."""
+    import torch
+
+    if "CUDA_DOUBLE" in os.environ:
+        from gpu.double import torch_cuda
+
+        torch_cuda.install()
+    return torch
 
 
 class DeviceArrays:

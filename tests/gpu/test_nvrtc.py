@@ -1,43 +1,26 @@
 """Every kernel compiles with NVIDIA's own compiler, which needs no GPU."""
 
 import ctypes
+import itertools
+import re
+from types import SimpleNamespace
 
 import pytest
 
 from gpu.double.build import nvidia_file
-from ssp_coll import UsageError
+from ssp_coll import TransportError, UsageError
 from ssp_coll._allreduce import kernels
 from ssp_coll._allreduce.signature import make_signature
+from ssp_coll._arrays import cuda, nvrtc
 from ssp_coll._arrays.dtypes import DTYPES
 from ssp_mf._devices import KERNEL
 
 
 @pytest.fixture(scope="module")
-def nvrtc():
-    if not (library := nvidia_file("nvidia-cuda-nvrtc", "libnvrtc.so.*")):
+def library():
+    if not (path := nvidia_file("nvidia-cuda-nvrtc", "libnvrtc.so.*")):
         pytest.skip("nvidia-cuda-nvrtc is not installed")
-    ctypes.CDLL(str(nvidia_file("nvidia-cuda-nvrtc", "libnvrtc-builtins.so.*")))
-    return ctypes.CDLL(str(library))
-
-
-def compile_for(nvrtc, code, architecture):
-    """The PTX and the machine code."""
-    program = ctypes.c_void_p()
-    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), code.encode(), None, 0, None, None) == 0
-
-    def fetch(what):
-        size = ctypes.c_size_t()
-        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
-        content = ctypes.create_string_buffer(size.value)
-        getattr(nvrtc, f"nvrtcGet{what}")(program, content)
-        return content.raw
-
-    options = [b"--std=c++17", b"-ftz=true", f"-arch={architecture}".encode()]  # as CuPy does
-    status = nvrtc.nvrtcCompileProgram(program, 3, (ctypes.c_char_p * 3)(*options))
-    assert status == 0, fetch("ProgramLog").decode()
-    compiled = fetch("PTX"), fetch("CUBIN")
-    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-    return compiled
+    return ctypes.CDLL(str(path))
 
 
 def every_source():
@@ -53,18 +36,44 @@ def every_source():
     return sorted(sources)
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_every_kernel_compiles(nvrtc, architecture):
+def test_every_kernel_compiles_to_exact_arithmetic_and_wide_loads(library):
     sources = every_source()
     assert len(sources) == 30
     for code in sources:
-        ptx, machine_code = compile_for(nvrtc, code, architecture)
-        assert all(name.encode() in machine_code for name in kernels.NAMES)
-        assert b".local" not in ptx, "the list of operands is copied for each thread"
-        assert b"add.rn.ftz" not in ptx and b"fma" not in ptx
+        ptx = nvrtc.compile_to(library, code, "compute_90").decode()
+        assert ".local" not in ptx, "the list of operands is copied for each thread"
+        assert not re.search(r"\bfma\.|\.ftz|\.approx|div\.full", ptx)
+        _, *entries = ptx.split(".entry")
+        assert len(entries) == len(kernels.NAMES)
+        for entry, access in itertools.product(entries, ("ld", "st")):
+            assert re.search(rf"{access}\.global\.(v4\.\w32|v2\.\w64)", entry)
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_the_matrix_factorization_kernel_compiles(nvrtc, architecture):
-    _, machine_code = compile_for(nvrtc, KERNEL.read_text(), architecture)
-    assert b"descend" in machine_code
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_a_known_gpu_gets_machine_code(library, architecture):
+    image = nvrtc.compile_for(library, kernels.source("bfloat16", "mean", "once"), architecture)
+    assert image.startswith(b"\x7fELF") and all(name.encode() in image for name in kernels.NAMES)
+
+
+def test_a_newer_gpu_gets_ptx_and_an_older_one_an_error(library):
+    code = kernels.source("int32", "sum", "once")
+    image = nvrtc.compile_for(library, code, 990)
+    assert b".entry take" in image and image.endswith(b"\0")
+    with pytest.raises(TransportError, match=r"sm_30.*architecture"):
+        nvrtc.compile_for(library, code, 30)
+
+
+def test_the_compiler_is_that_of_pytorchs_cuda(library, monkeypatch):
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    version = SimpleNamespace(cuda=f"{major.value}.0")
+    monkeypatch.setattr(cuda, "started_torch", lambda: SimpleNamespace(version=version))
+    assert nvrtc.find_library()._handle == library._handle
+    version.cuda = "98.1"
+    with pytest.raises(UsageError, match=r"libnvrtc\.so\.98"):
+        nvrtc.find_library()
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_the_matrix_factorization_kernel_compiles(library, architecture):
+    assert b"descend" in nvrtc.compile_for(library, KERNEL.read_text(), architecture)

@@ -42,6 +42,7 @@ def paths(transport, **kwargs):
         ("gpus=2", "shm", "CUDA IPC"),
         ("gpus=2 no-peer-access", "shm", "because the ranks' GPUs have no peer access"),
         ("no-ipc", "shm", "because CUDA IPC is not available"),
+        ("no-ipc no-pin", "shm", "because CUDA IPC is not available"),
         ("", "tcp", "because the transport is tcp"),
         *(
             pytest.param(options, "verbs", path, marks=pytest.mark.verbs)

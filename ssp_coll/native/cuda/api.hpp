@@ -18,6 +18,8 @@ using Device = int;
 using Pointer = unsigned long long;
 using Context = struct OpaqueContext*;
 using Stream = struct OpaqueStream*;
+using Event = struct OpaqueEvent*;
+using Module = struct OpaqueModule*;
 using Function = struct OpaqueFunction*;
 struct Uuid {
   char bytes[16];
@@ -26,6 +28,9 @@ struct IpcHandle {
   char bytes[64];
 };
 
+inline constexpr Result kNotReady = 600;
+inline constexpr int kAttributeMajor = 75;
+inline constexpr int kAttributeMinor = 76;
 inline constexpr int kAttributeFlushOptions = 117;
 inline constexpr int kAttributeWritesOrdering = 118;
 inline constexpr int kAttributeDmaBuf = 124;
@@ -35,9 +40,11 @@ inline constexpr int kFlushCurrentContext = 0;
 inline constexpr int kPointerSyncMemops = 6;
 inline constexpr int kHandleDmaBuf = 1;
 inline constexpr unsigned kStreamNonBlocking = 1;
+inline constexpr unsigned kEventUntimed = 2;
 inline constexpr unsigned kIpcLazyPeerAccess = 1;
 
 #define SSP_CUDA_FUNCTIONS(F)                                                             \
+  F(cuCtxGetStreamPriorityRange, int*, int*)                                              \
   F(cuCtxPopCurrent_v2, Context*)                                                         \
   F(cuCtxPushCurrent_v2, Context)                                                         \
   F(cuDeviceCanAccessPeer, int*, Device, Device)                                          \
@@ -48,8 +55,12 @@ inline constexpr unsigned kIpcLazyPeerAccess = 1;
   F(cuDeviceGetPCIBusId, char*, int, Device)                                              \
   F(cuDeviceGetUuid_v2, Uuid*, Device)                                                    \
   F(cuDevicePrimaryCtxGetState, Device, unsigned*, int*)                                  \
-  F(cuDevicePrimaryCtxRelease_v2, Device)                                                 \
   F(cuDevicePrimaryCtxRetain, Context*, Device)                                           \
+  F(cuEventCreate, Event*, unsigned)                                                      \
+  F(cuEventDestroy_v2, Event)                                                             \
+  F(cuEventQuery, Event)                                                                  \
+  F(cuEventRecord, Event, Stream)                                                         \
+  F(cuEventSynchronize, Event)                                                            \
   F(cuFlushGPUDirectRDMAWrites, int, int)                                                 \
   F(cuGetErrorString, Result, const char**)                                               \
   F(cuInit, unsigned)                                                                     \
@@ -65,10 +76,11 @@ inline constexpr unsigned kIpcLazyPeerAccess = 1;
   F(cuMemHostUnregister, void*)                                                           \
   F(cuMemcpyDtoHAsync_v2, void*, Pointer, size_t, Stream)                                 \
   F(cuMemcpyHtoDAsync_v2, Pointer, const void*, size_t, Stream)                           \
+  F(cuModuleGetFunction, Function*, Module, const char*)                                  \
+  F(cuModuleLoadData, Module*, const void*)                                               \
   F(cuPointerSetAttribute, const void*, int, Pointer)                                     \
-  F(cuStreamCreate, Stream*, unsigned)                                                    \
-  F(cuStreamDestroy_v2, Stream)                                                           \
-  F(cuStreamSynchronize, Stream)
+  F(cuStreamCreateWithPriority, Stream*, unsigned, int)                                   \
+  F(cuStreamWaitEvent, Stream, Event, unsigned)
 
 struct Api {
 #define SSP_DECLARE(name, ...) Result (*name)(__VA_ARGS__) = nullptr;

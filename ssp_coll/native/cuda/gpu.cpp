@@ -1,15 +1,14 @@
 #include "ssp_coll/native/cuda/gpu.hpp"
 
-#include <algorithm>
-#include <utility>
+#include <cctype>
+#include <map>
+#include <mutex>
 
 namespace ssp::cuda {
 namespace {
 
 // The driver packs smaller allocations together, and IPC would expose the whole block.
 constexpr size_t kBlockBytes = 2 << 20;
-constexpr size_t kThreadsPerBlock = 256;
-constexpr size_t kMaxBlocks = 4096;
 
 Device device_at(int index) {
   Device device;
@@ -31,7 +30,7 @@ int attribute(Device device, int which) {
 
 // CUDA cannot be used in a forked child, so there nothing is given back.
 template <class Undo>
-std::shared_ptr<std::byte> own(std::shared_ptr<Gpu> gpu, Pointer address, Undo undo) {
+std::shared_ptr<std::byte> own(const Gpu* gpu, Pointer address, Undo undo) {
   return {reinterpret_cast<std::byte*>(address),
           [gpu, undo, forks = fork_count()](std::byte* data) {
             if (forks != fork_count()) return;
@@ -54,6 +53,8 @@ GpuFacts::GpuFacts(int index) : device(device_at(index)), uuid(uuid_of(device)) 
   name = text;
   check(api().cuDeviceGetPCIBusId(text, sizeof text, device), "locate the GPU");
   pci = text;
+  for (char& letter : pci) letter = std::tolower(letter);
+  architecture = 10 * attribute(device, kAttributeMajor) + attribute(device, kAttributeMinor);
   for (int other = 0, gpus = count(); other < gpus; ++other) {
     int can = other == index;
     if (!can) api().cuDeviceCanAccessPeer(&can, device, device_at(other));
@@ -69,84 +70,71 @@ GpuFacts::GpuFacts(int index) : device(device_at(index)), uuid(uuid_of(device)) 
                                                                          : Flush::unavailable;
 }
 
+const Gpu& Gpu::at(int index) {
+  static std::mutex mutex;
+  static auto& gpus = *new std::map<int, const Gpu*>;
+  std::lock_guard lock(mutex);
+  const Gpu*& gpu = gpus[index];
+  if (!gpu) gpu = new Gpu(index);
+  return *gpu;
+}
+
 Gpu::Gpu(int index) : facts_(index) {
   check(api().cuDevicePrimaryCtxRetain(&context_, facts_.device), "open the GPU");
   Scope scope(*this);
-  // Non-blocking, so that forwarding never waits behind the caller's kernels on the default stream.
-  check(api().cuStreamCreate(&stream_, kStreamNonBlocking), "make a stream");
+  int least = 0, greatest = 0;
+  check(api().cuCtxGetStreamPriorityRange(&least, &greatest), "find the priorities of streams");
+  // Other ranks wait for what these forward, so it goes ahead of the program's queued kernels.
+  for (Stream* stream : {&streams_.kernels, &streams_.to_host, &streams_.to_device}) {
+    check(api().cuStreamCreateWithPriority(stream, kStreamNonBlocking, greatest), "make a stream");
+  }
 }
 
-Gpu::~Gpu() {
-  if (forks_ != fork_count()) return;
-  {
-    Scope scope(*this);
-    api().cuStreamDestroy_v2(stream_);
+void Gpu::leave() {
+  Context popped;
+  api().cuCtxPopCurrent_v2(&popped);
+}
+
+std::vector<Function> Gpu::load(const void* image, const std::vector<std::string>& names) const {
+  Scope scope(*this);
+  Module module;
+  check(api().cuModuleLoadData(&module, image), "load the kernels");
+  std::vector<Function> kernels;
+  for (const std::string& name : names) {
+    check(api().cuModuleGetFunction(&kernels.emplace_back(), module, name.c_str()),
+          "find a kernel");
   }
-  api().cuDevicePrimaryCtxRelease_v2(facts_.device);
+  return kernels;
 }
 
 size_t Gpu::allocation_bytes(size_t bytes) {
   return (bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
 }
 
-std::shared_ptr<std::byte> Gpu::allocate(size_t bytes) {
+std::shared_ptr<std::byte> Gpu::allocate(size_t bytes) const {
   Scope scope(*this);
   Pointer address;
   const std::string action = "allocate " + std::to_string(allocation_bytes(bytes) >> 20) +
                              " MiB beside what CuPy's or PyTorch's pool holds";
   check(api().cuMemAlloc_v2(&address, allocation_bytes(bytes)), action.c_str());
-  return own(shared_from_this(), address,
-             [](std::byte* data) { api().cuMemFree_v2(pointer(data)); });
+  return own(this, address, [](std::byte* data) { api().cuMemFree_v2(pointer(data)); });
 }
 
-std::shared_ptr<std::byte> Gpu::open(const IpcHandle& handle) {
+std::shared_ptr<std::byte> Gpu::open(const IpcHandle& handle) const {
   Scope scope(*this);
   Pointer address;
   check(api().cuIpcOpenMemHandle_v2(&address, handle, kIpcLazyPeerAccess),
         "map a peer's GPU memory (SSP_GPUDIRECT=off goes through the host instead)");
-  return own(shared_from_this(), address,
-             [](std::byte* data) { api().cuIpcCloseMemHandle(pointer(data)); });
+  return own(this, address, [](std::byte* data) { api().cuIpcCloseMemHandle(pointer(data)); });
 }
 
-std::shared_ptr<void> Gpu::pin(std::shared_ptr<rdma::Region> region) {
+std::shared_ptr<void> Gpu::pin(std::shared_ptr<const std::byte> memory, size_t bytes) const {
   Scope scope(*this);
-  if (api().cuMemHostRegister_v2(region->data(), region->size(), 0) != 0) return nullptr;
-  return own(shared_from_this(), pointer(region->data()),
-             [region](std::byte* data) { api().cuMemHostUnregister(data); });
-}
-
-void Gpu::launch(Function kernel, size_t elements, void** arguments) {
-  if (elements == 0) return;
-  Scope scope(*this);
-  if (std::exchange(unflushed_, false)) {
-    check(api().cuFlushGPUDirectRDMAWrites(kFlushCurrentContext, kScopeOwner), "flush RDMA writes");
+  if (api().cuMemHostRegister_v2(const_cast<std::byte*>(memory.get()), bytes, 0) != 0) {
+    return nullptr;
   }
-  const unsigned blocks = std::min((elements - 1) / kThreadsPerBlock + 1, kMaxBlocks);
-  queued_ = true;
-  ++launches_;
-  check(api().cuLaunchKernel(kernel, blocks, 1, 1, kThreadsPerBlock, 1, 1, 0, stream_, arguments,
-                             nullptr),
-        "launch a kernel");
-}
-
-void Gpu::copy_to_host(void* host, const void* device, size_t bytes) {
-  Scope scope(*this);
-  queued_ = true;
-  check(api().cuMemcpyDtoHAsync_v2(host, pointer(device), bytes, stream_), "copy to the host");
-}
-
-void Gpu::copy_to_device(void* device, const void* host, size_t bytes) {
-  Scope scope(*this);
-  queued_ = true;
-  check(api().cuMemcpyHtoDAsync_v2(pointer(device), host, bytes, stream_), "copy to the GPU");
-}
-
-Result Gpu::try_finish() noexcept {
-  if (!queued_) return 0;
-  Scope scope(*this);
-  const Result result = api().cuStreamSynchronize(stream_);
-  queued_ = result != 0;
-  return result;
+  return own(this, pointer(memory.get()),
+             [memory](std::byte* data) { api().cuMemHostUnregister(data); });
 }
 
 }  // namespace ssp::cuda

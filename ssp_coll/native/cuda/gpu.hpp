@@ -1,4 +1,4 @@
-// One GPU's primary context, which CuPy and PyTorch use too, and a stream of our own in it.
+// One GPU's primary context, which CuPy and PyTorch use too, and the library's streams in it.
 #pragma once
 
 #include <memory>
@@ -20,7 +20,8 @@ struct GpuFacts {
 
   Device device;
   std::string name;
-  std::string pci;
+  std::string pci;   // in lower case, as in sysfs
+  int architecture;  // 90 for sm_90
   std::string uuid;
   std::vector<std::string> reachable;  // uuids of the GPUs whose memory its kernels can read
   bool dmabuf;
@@ -28,52 +29,46 @@ struct GpuFacts {
   Flush flush;
 };
 
-// Memory from here may be dropped on any thread, and keeps the context alive.
-class Gpu : public std::enable_shared_from_this<Gpu> {
+// There is one for each GPU, which lasts as long as the process. Any thread may use it.
+class Gpu {
  public:
   // Makes the context current on this thread, and then restores what was.
   class Scope {
    public:
-    explicit Scope(const Gpu& gpu) { api().cuCtxPushCurrent_v2(gpu.context_); }
-    ~Scope() { api().cuCtxPopCurrent_v2(&popped_); }
-
-   private:
-    Context popped_;
+    explicit Scope(const Gpu& gpu) { gpu.enter(); }
+    ~Scope() { leave(); }
+    Scope(const Scope&) = delete;
   };
 
-  explicit Gpu(int index);
-  ~Gpu();
+  // All names share these. Copies have their own, so that they overlap kernels and each other.
+  struct Streams {
+    Stream kernels, to_host, to_device;
+  };
+
+  static const Gpu& at(int index);
   Gpu(const Gpu&) = delete;
 
   const GpuFacts& facts() const { return facts_; }
+  const Streams& streams() const { return streams_; }
+  // The two halves of a Scope.
+  void enter() const { api().cuCtxPushCurrent_v2(context_); }
+  static void leave();
+
+  // `image` is machine code, or PTX that ends in a zero. The kernels stay loaded.
+  std::vector<Function> load(const void* image, const std::vector<std::string>& names) const;
   // Whole pages that are shared with no other allocation, as RDMA and IPC need.
   static size_t allocation_bytes(size_t bytes);
-  std::shared_ptr<std::byte> allocate(size_t bytes);
-  std::shared_ptr<std::byte> open(const IpcHandle&);
+  std::shared_ptr<std::byte> allocate(size_t bytes) const;
+  std::shared_ptr<std::byte> open(const IpcHandle&) const;
   // Page-locks host memory while the result lives. Copies also work, more slowly, if that fails.
-  std::shared_ptr<void> pin(std::shared_ptr<rdma::Region>);
-
-  // These only queue work. None of it ever waits for a peer.
-  void launch(Function, size_t elements, void** arguments);
-  void copy_to_host(void* host, const void* device, size_t bytes);
-  void copy_to_device(void* device, const void* host, size_t bytes);
-  // A NIC has written to this GPU's memory, which the next kernel may read.
-  void note_remote_write() { unflushed_ = facts_.flush == Flush::host; }
-  // Rises with each kernel.
-  uint64_t launches() const { return launches_; }
-
-  // Waits for the queued work. Errors are sticky, so one ignored here comes up again.
-  [[gnu::cold]] Result try_finish() noexcept;
-  void finish() { check(try_finish(), "finish its queued work"); }
+  std::shared_ptr<void> pin(std::shared_ptr<const std::byte> memory, size_t bytes) const;
 
  private:
-  const uint64_t forks_ = fork_count();
+  explicit Gpu(int index);
+
   const GpuFacts facts_;
   Context context_ = nullptr;
-  Stream stream_ = nullptr;
-  uint64_t launches_ = 0;
-  bool queued_ = false;
-  bool unflushed_ = false;
+  Streams streams_ = {};
 };
 
 }  // namespace ssp::cuda

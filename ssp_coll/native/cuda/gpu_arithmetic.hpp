@@ -4,7 +4,7 @@
 #include <array>
 
 #include "ssp_coll/native/allreduce/arithmetic.hpp"
-#include "ssp_coll/native/cuda/gpu.hpp"
+#include "ssp_coll/native/cuda/queue.hpp"
 
 namespace ssp::cuda {
 
@@ -15,11 +15,11 @@ inline constexpr size_t kMaxOperands = 480;
 // take, combine and deliver, compiled for one collective's types and op.
 using Kernels = std::array<uintptr_t, 3>;
 
-// Queues kernels, which Gpu::finish waits for.
+// Only queues kernels.
 class GpuArithmetic final : public Arithmetic {
  public:
-  GpuArithmetic(std::shared_ptr<Gpu> gpu, const Kernels& kernels)
-      : gpu_(std::move(gpu)), kernels_(kernels) {}
+  GpuArithmetic(std::shared_ptr<Queue> queue, const Kernels& kernels)
+      : queue_(std::move(queue)), kernels_(kernels) {}
 
   // Large, since each piece that is sent costs a launch and a wait.
   size_t piece_bytes() const override { return 8 << 20; }
@@ -41,10 +41,10 @@ class GpuArithmetic final : public Arithmetic {
     }
     std::copy_n(operands, operand_count, operands_);
     void* arguments[] = {&out, operands_, &operand_count, &count, &divisor};
-    gpu_->launch(reinterpret_cast<Function>(kernels_[kernel]), count, arguments);
+    queue_->launch(reinterpret_cast<Function>(kernels_[kernel]), count, arguments);
   }
 
-  const std::shared_ptr<Gpu> gpu_;
+  const std::shared_ptr<Queue> queue_;
   const Kernels kernels_;
   const void* operands_[kMaxOperands] = {};
 };

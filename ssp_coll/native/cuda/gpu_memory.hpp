@@ -24,9 +24,9 @@ class GpuMemory {
  public:
   // `annex` lays out the mailboxes that same-host senders need if they turn out to be staged.
   GpuMemory(const GpuOptions&, rdma::Fabric&, const Layout&, const Layout& annex);
-  ~GpuMemory() { gpu_->try_finish(); }
+  ~GpuMemory() { queue_->try_finish(); }
 
-  const std::shared_ptr<Gpu>& gpu() const { return gpu_; }
+  const std::shared_ptr<Queue>& gpu() const { return queue_; }
   const std::shared_ptr<std::byte>& slots() const { return slots_; }
   // What the NIC reads and writes, or null if it has to use the host region.
   const std::shared_ptr<rdma::Region>& registered() const { return registered_; }
@@ -52,11 +52,13 @@ class GpuMemory {
   template <class OnHost>
   [[gnu::cold]] size_t admit(int sender, size_t offset, size_t mailbox, size_t begin, size_t end,
                              const OnHost& on_host) {
-    const Route& route = routes_.at(sender);
-    if (route.path == Path::rdma) gpu_->note_remote_write();
+    Route& route = routes_.at(sender);
+    if (route.path == Path::rdma) queue_->note_remote_write();
     if (route.path != Path::staged) return offset;
     if (end > begin) {
-      gpu_->copy_to_device(payload(sender, mailbox, end) + begin, on_host() + begin, end - begin);
+      // Only now, since pinning would back the pages before their owner has asked for room.
+      if (route.unpinned) route.pinned = gpu_.pin(std::move(route.unpinned), route.host_bytes);
+      queue_->copy_to_device(payload(sender, mailbox, end) + begin, on_host() + begin, end - begin);
     }
     return mailbox;
   }
@@ -70,6 +72,10 @@ class GpuMemory {
     std::string description;
     std::shared_ptr<std::byte> arrivals;  // where this peer's values are read
     size_t arrival_bytes;
+    // The host region of a peer on this host that is staged.
+    std::shared_ptr<const std::byte> unpinned = nullptr;
+    std::shared_ptr<void> pinned = nullptr;
+    size_t host_bytes = 0;
   };
 
   // Returns why it failed, or else how it was done.
@@ -77,7 +83,9 @@ class GpuMemory {
   // Returns why it cannot be done, or nothing.
   std::string open_in_place(Route&, const std::string& peer_terms, bool reads);
 
-  const std::shared_ptr<Gpu> gpu_;
+  rdma::Fabric& fabric_;
+  const Gpu& gpu_;
+  const std::shared_ptr<Queue> queue_;
   const GpuDirect direct_;
   const std::map<int, size_t> annex_inboxes_;
   const size_t slot_bytes_;

@@ -1,4 +1,4 @@
-"""Builds the doubles of the CUDA driver and of compiled kernels, and caches them in the venv."""
+"""Builds the doubles of the CUDA driver, NVRTC and kernels, and caches them in the venv."""
 
 import hashlib
 import importlib.metadata
@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).parent
+NVRTC_VERSION = 99  # so that no real one is taken for the double
 
 
 def nvidia_file(distribution, name):
@@ -40,15 +41,22 @@ def compile_library(code, name, *flags):
 
 def driver():
     header = nvidia_file("nvidia-cuda-runtime", "include/cuda.h")
-    code = (HERE / "driver.cpp").read_text()
+    code = (HERE / "driver.cpp").read_text() + (HERE / "streams.cpp").read_text()
     return compile_library(code, "libcuda.so.1", f"-I{header.parent}", "-Wl,-soname,libcuda.so.1")
+
+
+def nvrtc():
+    header = nvidia_file("nvidia-cuda-nvrtc", "include/nvrtc.h")
+    code, name = (HERE / "nvrtc.cpp").read_text(), f"libnvrtc.so.{NVRTC_VERSION}"
+    return compile_library(code, name, f"-I{header.parent}", f"-Wl,-soname,{name}")
 
 
 def host_kernels(code):
     names = re.findall(r'^(?:FOLD\(|extern "C" __global__ void )(\w+)', code, re.MULTILINE)
     prelude = (HERE / "host_kernels.hpp").read_text().replace("#pragma once", "")
     exports = "".join(f"EXPORT_KERNEL({name})\n" for name in names)
-    return compile_library(f"{prelude}\n{code}\n{exports}", "kernels.so", "-ffp-contract=off")
+    as_on_a_gpu = "-ffp-contract=off", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"
+    return compile_library(f"{prelude}\n{code}\n{exports}", "kernels.so", *as_on_a_gpu)
 
 
 def environment(*options):

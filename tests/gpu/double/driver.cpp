@@ -1,12 +1,14 @@
 // A double of libcuda.so.1, built against the real cuda.h, that is as strict as a GPU can be:
 //  - device memory is unreadable, except while queued work runs;
-//  - queued work runs only when its stream is synchronized;
+//  - queued work runs only when something waits for it (see streams.cpp);
 //  - a NIC's writes reach kernels only after a flush, unless the device orders them itself;
-//  - a call without a current context, or a free of memory that a peer still maps, aborts.
+//  - a call without the right context, a copy with memory that is not pinned, or a free of memory
+//    that a peer still maps, aborts.
 // Preloaded, it also plays the GPU driver's part in ibv_reg_mr and ibv_reg_dmabuf_mr.
 //
-// CUDA_DOUBLE is a list of words: gpus=N, no-peer-access, no-ipc, dmabuf, peermem, ordered,
-// no-flush and, to show that the tests notice, ignore-flush and ignore-synchronize.
+// CUDA_DOUBLE is a list of words: gpus=N, first=N (the GPUs before it are hidden), isolated (as by
+// a cgroup, from hidden GPUs), no-peer-access, no-ipc, no-pin, dmabuf, peermem, ordered, no-flush,
+// faulty and, to show that the tests notice, ignore-flush and ignore-synchronize.
 #include <cuda.h>
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -25,17 +27,6 @@
 #include <utility>
 #include <vector>
 
-struct CUstream_st {
-  std::vector<std::function<void()>> queue;
-};
-
-// What the CuPy double passes as a kernel's handle.
-struct CUfunc_st {
-  void (*run)(unsigned blocks, unsigned threads, void** arguments);
-  size_t argument_count;
-  size_t argument_sizes[16];
-};
-
 namespace {
 
 constexpr size_t kSpace = size_t{1} << 36, kPage = 4096, kCapacity = size_t{1} << 30;
@@ -45,12 +36,13 @@ struct Allocation {
   int fd;
   std::atomic<int>* importers;  // shared between processes
   bool imported;
+  int device;
   char* nic_view = nullptr;  // what a NIC reads and writes
   std::vector<char> agreed;  // what it and the kernels last both saw
 };
 
 struct Exported {
-  int pid, fd;
+  int pid, fd, gpu;
   size_t bytes;
 };
 
@@ -59,12 +51,22 @@ auto& allocations = *new std::map<char*, Allocation>;
 char* const space = static_cast<char*>(
     mmap(0, kSpace, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 size_t space_used = 0;
-thread_local int pushed_contexts = 0;
+auto& pinned = *new std::map<const char*, size_t>;
+std::atomic<bool> has_context[16];
+// A stack of their devices. It is never destroyed, since memory is still freed as a thread exits.
+thread_local auto& contexts = *new std::vector<int>;
+int working = 0;
 
 const char* option(const char* word) {
   static const std::string words = std::string(" ") + (getenv("CUDA_DOUBLE") ?: "");
   return strstr(words.c_str(), (std::string(" ") + word).c_str());
 }
+
+int number(const char* word, int otherwise) {
+  return option(word) ? atoi(option(word) + 1 + strlen(word)) : otherwise;
+}
+
+int gpu_of_host(int device) { return number("first=", 0) + device; }
 
 void require(bool condition, const char* complaint) {
   if (condition) return;
@@ -73,7 +75,7 @@ void require(bool condition, const char* complaint) {
 }
 
 std::unique_lock<std::recursive_mutex> enter() {
-  require(pushed_contexts > 0, "no context is current on this thread");
+  require(!contexts.empty(), "no context is current on this thread");
   return std::unique_lock(mutex);
 }
 
@@ -86,13 +88,24 @@ Allocation* find(const void* address, size_t bytes) {
              : nullptr;
 }
 
-CUdeviceptr place(int fd, size_t bytes, bool imported) {
+CUdeviceptr place(int fd, size_t bytes, bool imported, int device) {
   char* address = space + space_used;
   space_used += bytes + kPage;
-  mmap(address, bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, fd, kPage);
+  mmap(address, bytes, working ? PROT_READ | PROT_WRITE : PROT_NONE, MAP_SHARED | MAP_FIXED, fd,
+       kPage);
   void* header = mmap(0, kPage, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-  allocations[address] = {bytes, fd, static_cast<std::atomic<int>*>(header), imported};
+  allocations[address] = {bytes, fd, static_cast<std::atomic<int>*>(header), imported, device};
   return reinterpret_cast<CUdeviceptr>(address);
+}
+
+CUresult allocate(CUdeviceptr* address, size_t bytes, int device) {
+  if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
+  if (bytes > kCapacity) return CUDA_ERROR_OUT_OF_MEMORY;
+  bytes = (bytes + kPage - 1) / kPage * kPage;
+  const int fd = memfd_create("device", MFD_CLOEXEC);
+  require(ftruncate(fd, kPage + bytes) == 0, "no memory for the device");
+  *address = place(fd, bytes, false, device);
+  return CUDA_SUCCESS;
 }
 
 CUresult remove(CUdeviceptr address, bool imported) {
@@ -146,16 +159,36 @@ void* register_for_nic(void* domain, void* address, size_t bytes, int access) {
 
 extern "C" {
 
-// For the CuPy double, around work of its own.
+// These stand in for CUDA's runtime, under the doubles of CuPy and PyTorch.
 void double_begin_work() {
   mutex.lock();
+  if (working++ > 0) return;
   protect(PROT_READ | PROT_WRITE);
   if (option("ordered")) carry(true);
 }
 void double_end_work() {
-  carry(false);
-  protect(PROT_NONE);
+  if (--working == 0) carry(false), protect(PROT_NONE);
   mutex.unlock();
+}
+int double_get_device() { return contexts.empty() ? 0 : contexts.back(); }
+// Since CUDA 12, cudaSetDevice makes the context at once.
+void double_set_device(int device) {
+  has_context[device] = true;
+  (contexts.empty() ? contexts.emplace_back() : contexts.back()) = device;
+}
+CUdeviceptr double_allocate(int device, size_t bytes) {
+  std::lock_guard lock(mutex);
+  has_context[device] = true;
+  CUdeviceptr address = 0;
+  return allocate(&address, bytes, device), address;
+}
+void double_free(CUdeviceptr address) {
+  std::lock_guard lock(mutex);
+  remove(address, false);
+}
+int double_gpu_of(const void* address) {
+  std::lock_guard lock(mutex);
+  return find(address, 1) ? find(address, 1)->device : -1;
 }
 
 void* ibv_reg_mr(void* domain, void* address, size_t bytes, int access) {
@@ -182,7 +215,7 @@ CUresult cuGetErrorString(CUresult result, const char** words) {
   return CUDA_SUCCESS;
 }
 CUresult cuDeviceGetCount(int* count) {
-  *count = option("gpus=") ? atoi(option("gpus=") + 6) : 1;
+  *count = number("gpus=", 1);
   return CUDA_SUCCESS;
 }
 CUresult cuDeviceGet(CUdevice* device, int index) {
@@ -194,11 +227,11 @@ CUresult cuDeviceGetName(char* name, int room, CUdevice) {
   return CUDA_SUCCESS;
 }
 CUresult cuDeviceGetPCIBusId(char* id, int room, CUdevice device) {
-  snprintf(id, room, "0000:%02X:00.0", 0xF0 + device);
+  snprintf(id, room, "0000:%02X:00.0", 0xF0 + gpu_of_host(device));
   return CUDA_SUCCESS;
 }
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
-  memset(uuid, device, sizeof *uuid);
+  memset(uuid, gpu_of_host(device), sizeof *uuid);
   return CUDA_SUCCESS;
 }
 CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
@@ -208,6 +241,10 @@ CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
   if (attribute == CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) {
     *value = 1;
+  } else if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) {
+    *value = 9;
+  } else if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) {
+    *value = 0;
   } else if (attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) {
     *value = option("ordered") ? CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER : 0;
   } else {
@@ -218,30 +255,43 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
   return CUDA_SUCCESS;
 }
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned*, int* active) {
-  *active = device == 0 && space_used > 0;
+  *active = has_context[device];
   return CUDA_SUCCESS;
 }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
-  *context = reinterpret_cast<CUcontext>(space);
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  has_context[device] = true;
+  *context = reinterpret_cast<CUcontext>(space + device);
   return CUDA_SUCCESS;
 }
-CUresult cuDevicePrimaryCtxRelease(CUdevice) { return CUDA_SUCCESS; }
-CUresult cuCtxPushCurrent(CUcontext) { return ++pushed_contexts, CUDA_SUCCESS; }
-CUresult cuCtxPopCurrent(CUcontext*) { return --pushed_contexts, CUDA_SUCCESS; }
+CUresult cuCtxPushCurrent(CUcontext context) {
+  return contexts.push_back(reinterpret_cast<char*>(context) - space), CUDA_SUCCESS;
+}
+CUresult cuCtxPopCurrent(CUcontext*) {
+  require(!contexts.empty(), "no context is current on this thread");
+  return contexts.pop_back(), CUDA_SUCCESS;
+}
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
   auto lock = enter();
-  if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
-  if (bytes > kCapacity) return CUDA_ERROR_OUT_OF_MEMORY;
-  bytes = (bytes + kPage - 1) / kPage * kPage;
-  const int fd = memfd_create("device", MFD_CLOEXEC);
-  require(ftruncate(fd, kPage + bytes) == 0, "no memory for the device");
-  *address = place(fd, bytes, false);
-  return CUDA_SUCCESS;
+  return allocate(address, bytes, contexts.back());
 }
 CUresult cuMemFree(CUdeviceptr address) { return enter(), remove(address, false); }
-CUresult cuMemHostRegister(void*, size_t, unsigned) { return enter(), CUDA_SUCCESS; }
-CUresult cuMemHostUnregister(void*) { return enter(), CUDA_SUCCESS; }
+CUresult cuMemHostRegister(void* host, size_t bytes, unsigned) {
+  auto lock = enter();
+  if (option("no-pin")) return CUDA_ERROR_OUT_OF_MEMORY;
+  const char* start = static_cast<char*>(host);
+  // The driver would refuse, and copies would go on using the pages that were there before.
+  for (const auto& [other, length] : pinned) {
+    require(start >= other + length || other >= start + bytes, "memory is pinned twice");
+  }
+  pinned[start] = bytes;
+  return CUDA_SUCCESS;
+}
+CUresult cuMemHostUnregister(void* host) {
+  auto lock = enter();
+  require(pinned.erase(static_cast<char*>(host)), "this memory is not pinned");
+  return CUDA_SUCCESS;
+}
 CUresult cuPointerSetAttribute(const void*, CUpointer_attribute attribute, CUdeviceptr) {
   return enter(),
          attribute == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
@@ -260,7 +310,8 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr address) {
   auto lock = enter();
   if (option("no-ipc")) return CUDA_ERROR_NOT_SUPPORTED;
   const Allocation& allocation = allocations.at(reinterpret_cast<char*>(address));
-  const Exported exported{getpid(), allocation.fd, allocation.bytes};
+  const Exported exported{getpid(), allocation.fd, gpu_of_host(allocation.device),
+                          allocation.bytes};
   memcpy(handle, &exported, sizeof exported);
   return CUDA_SUCCESS;
 }
@@ -268,29 +319,20 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigne
   auto lock = enter();
   Exported exported;
   memcpy(&exported, &handle, sizeof exported);
+  if (exported.gpu != gpu_of_host(contexts.back())) {
+    if (option("isolated")) return CUDA_ERROR_INVALID_VALUE;
+    if (option("no-peer-access")) return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+  }
   const std::string path =
       "/proc/" + std::to_string(exported.pid) + "/fd/" + std::to_string(exported.fd);
   const int fd = open(path.c_str(), O_RDWR | O_CLOEXEC);
   if (fd < 0 || flags != CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) return CUDA_ERROR_INVALID_VALUE;
-  *address = place(fd, exported.bytes, true);
+  *address = place(fd, exported.bytes, true, contexts.back());
   ++*find(reinterpret_cast<char*>(*address), 1)->importers;
   return CUDA_SUCCESS;
 }
 CUresult cuIpcCloseMemHandle(CUdeviceptr address) { return enter(), remove(address, true); }
 
-CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
-  require(flags == CU_STREAM_NON_BLOCKING, "this stream would wait for the default one");
-  return enter(), *stream = new CUstream_st, CUDA_SUCCESS;
-}
-CUresult cuStreamDestroy(CUstream stream) { return enter(), delete stream, CUDA_SUCCESS; }
-CUresult cuStreamSynchronize(CUstream stream) {
-  auto lock = enter();
-  if (option("ignore-synchronize")) return CUDA_SUCCESS;
-  double_begin_work();
-  for (const auto& work : std::exchange(stream->queue, {})) work();
-  double_end_work();
-  return CUDA_SUCCESS;
-}
 CUresult cuFlushGPUDirectRDMAWrites(CUflushGPUDirectRDMAWritesTarget target,
                                     CUflushGPUDirectRDMAWritesScope scope) {
   auto lock = enter();
@@ -300,39 +342,6 @@ CUresult cuFlushGPUDirectRDMAWrites(CUflushGPUDirectRDMAWritesTarget target,
   double_begin_work();
   if (!option("ignore-flush")) carry(true);
   double_end_work();
-  return CUDA_SUCCESS;
-}
-
-CUresult cuMemcpyDtoHAsync(void* host, CUdeviceptr device, size_t bytes, CUstream stream) {
-  auto lock = enter();
-  require(find(reinterpret_cast<char*>(device), bytes) && !find(host, 1), "a bad copy to the host");
-  stream->queue.push_back([=] { memcpy(host, reinterpret_cast<char*>(device), bytes); });
-  return CUDA_SUCCESS;
-}
-CUresult cuMemcpyHtoDAsync(CUdeviceptr device, const void* host, size_t bytes, CUstream stream) {
-  auto lock = enter();
-  require(find(reinterpret_cast<char*>(device), bytes) && !find(host, 1), "a bad copy to the GPU");
-  stream->queue.push_back([=] { memcpy(reinterpret_cast<char*>(device), host, bytes); });
-  return CUDA_SUCCESS;
-}
-CUresult cuLaunchKernel(CUfunction kernel, unsigned blocks, unsigned, unsigned, unsigned threads,
-                        unsigned, unsigned, unsigned, CUstream stream, void** arguments, void**) {
-  auto lock = enter();
-  if (blocks == 0 || threads > 1024) return CUDA_ERROR_INVALID_VALUE;
-  std::vector<std::string> copies;
-  for (size_t i = 0; i < kernel->argument_count; ++i) {
-    copies.emplace_back(static_cast<char*>(arguments[i]), kernel->argument_sizes[i]);
-  }
-  // The engine's kernels take an output, a list of operands and its length.
-  require(find(*static_cast<void**>(arguments[0]), 1), "a kernel writes to host memory");
-  for (unsigned i = 0; i < *static_cast<unsigned*>(arguments[2]); ++i) {
-    require(find(static_cast<void**>(arguments[1])[i], 1), "a kernel reads host memory");
-  }
-  stream->queue.push_back([=]() mutable {
-    std::vector<void*> pointers;
-    for (std::string& copy : copies) pointers.push_back(copy.data());
-    kernel->run(blocks, threads, pointers.data());
-  });
   return CUDA_SUCCESS;
 }
 

@@ -3,69 +3,67 @@
 As on a GPU, work on arrays is only queued, and runs when its stream is synchronized.
 """
 
-import contextlib
 import ctypes
+import functools
 import threading
 from types import SimpleNamespace
 
 import numpy as np
 
+from gpu.double import runtime
 from gpu.double.build import host_kernels
+from gpu.double.runtime import driver as _driver
 
-_driver = ctypes.CDLL("libcuda.so.1")
 _thread = threading.local()
 
 
-@contextlib.contextmanager
-def _context():
-    _driver.cuCtxPushCurrent_v2(None)
-    try:
-        yield
-    finally:
-        _driver.cuCtxPopCurrent_v2(None)
+def _working_device():
+    """The first call that needs a context makes one on the thread's current device."""
+    return Device().use().id
 
 
 class Stream:
-    def __init__(self):
+    def __init__(self, device=None):
+        self._device = _working_device() if device is None else device
         self._queue = []
 
     def __enter__(self):
-        self._outer, _thread.stream = get_current_stream(), self
+        self._outer, vars(_thread)[self._device] = get_current_stream(), self
         return self
 
     def __exit__(self, *_):
-        _thread.stream = self._outer
+        vars(_thread)[self._device] = self._outer
 
-    def enqueue(self, work):
+    def enqueue(self, work, *arrays):
+        devices = {_working_device(), *(array.device.id for array in arrays)}
+        assert devices == {self._device}, "an array is not on the current device"
         self._queue.append(work)
 
     def synchronize(self):
-        _driver.double_begin_work()
-        try:
+        assert _working_device() == self._device
+        with runtime.working():
             while self._queue:
                 self._queue.pop(0)()
-        finally:
-            _driver.double_end_work()
 
 
-_default_stream = Stream()
+_default_stream = functools.cache(Stream)
 
 
 def get_current_stream():
-    return getattr(_thread, "stream", _default_stream)
+    return vars(_thread).get(Device().id) or _default_stream(Device().id)
 
 
 class Device:
     def __init__(self, index=None):
-        self.id = getattr(_thread, "device", 0) if index is None else index
+        self.id = _driver.double_get_device() if index is None else index
 
     def use(self):
-        _thread.device = self.id
+        _driver.double_set_device(self.id)
+        return self
 
     def __enter__(self):
         self._outer = Device()
-        self.use()
-        return self
+        return self.use()
 
     def __exit__(self, *_):
         self._outer.use()
@@ -78,18 +76,12 @@ class UnownedMemory:
 
 class _Memory:
     def __init__(self, size):
-        self.device_id = Device().id
-        address = ctypes.c_ulonglong(0)
-        if size:
-            with _context():
-                assert _driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(size)) == 0
-        self.ptr = address.value
+        self.device_id = _working_device()
+        self.ptr = size and runtime.allocate(self.device_id, size)
 
-    def __del__(self, driver=_driver, pointer=ctypes.c_ulonglong):
+    def __del__(self, free=_driver.double_free, pointer=ctypes.c_size_t):
         if self.ptr:
-            driver.cuCtxPushCurrent_v2(None)
-            driver.cuMemFree_v2(pointer(self.ptr))
-            driver.cuCtxPopCurrent_v2(None)
+            free(pointer(self.ptr))
 
 
 class MemoryPointer:
@@ -136,7 +128,7 @@ class ndarray:
         def assign():
             self._values[index] = value._values if isinstance(value, ndarray) else value
 
-        get_current_stream().enqueue(assign)
+        get_current_stream().enqueue(assign, self)
 
     def __iadd__(self, other):
         get_current_stream().enqueue(lambda: np.add(self._values, other._values, out=self._values))
@@ -165,7 +157,7 @@ class ndarray:
 
     def get(self, order="C"):
         host = np.empty(self.shape, self.dtype)
-        get_current_stream().enqueue(lambda: np.copyto(host, self._values))
+        get_current_stream().enqueue(lambda: np.copyto(host, self._values), self)
         get_current_stream().synchronize()
         return host
 
@@ -192,17 +184,18 @@ def subtract(left, right, out):
 
 def from_dlpack(x):
     """The double's own protocol: the producer hands over an array of this module."""
-    return x.__dlpack__(stream=get_current_stream())
+    with Device(x.__dlpack_device__()[1]):
+        return x.__dlpack__(stream=get_current_stream())
 
 
 class RawKernel:
     """`handle` is the address of a HostKernel, from host_kernels.hpp."""
 
     def __init__(self, handle):
-        self.kernel = SimpleNamespace(ptr=handle)
+        self._handle = handle
 
     def __call__(self, grid, block, arguments):
-        run, count, *sizes = (ctypes.c_ulong * 18).from_address(self.kernel.ptr)
+        run, count, *sizes = (ctypes.c_ulong * 18).from_address(self._handle)
         assert all(isinstance(x, ndarray | np.generic) for x in arguments), "a host array"
         values = [np.array(x.data.ptr if isinstance(x, ndarray) else x) for x in arguments]
         assert [value.nbytes for value in values] == sizes[:count], "arguments of the wrong size"
@@ -235,5 +228,6 @@ cuda = SimpleNamespace(
     Stream=Stream,
     UnownedMemory=UnownedMemory,
     get_current_stream=get_current_stream,
+    nvrtc=SimpleNamespace(getVersion=runtime.load_nvrtc),
     runtime=SimpleNamespace(getDeviceCount=_device_count),
 )
