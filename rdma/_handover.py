@@ -7,8 +7,10 @@ socket, so both ends first show a token that travelled over the job's authentica
 
 import errno
 import hmac
+import math
 import os
 import secrets
+import select
 import selectors
 import socket
 import struct
@@ -29,6 +31,7 @@ _TOKEN_BYTES = 32
 _RANK = struct.Struct("<I")
 # The kernel counts descriptors in flight against the limit of open ones.
 _RANKS_PER_MESSAGE = 32
+_WAIT_STEP_SECONDS, _REDIAL_SECONDS = 0.25, 0.01
 
 
 class Hub:
@@ -70,6 +73,7 @@ class Hub:
                 peers = [peer for peer in held if peer != rank]
                 for start in range(0, len(peers), _RANKS_PER_MESSAGE):
                     _send(connection, {p: held[p] for p in peers[start:][:_RANKS_PER_MESSAGE]})
+                    _await_message(connection)
                     if not connection.recv(1):
                         raise ConnectionError(f"rank {rank} left while memory was being shared")
         finally:
@@ -138,18 +142,18 @@ class Spoke:
 
     def _join(self, invitation: Sequence[str]) -> None:
         _, token, reply = map(bytes.fromhex, invitation)
-        deadline = time.monotonic() + self._timeout
-        while time.monotonic() < deadline:
+        for _ in range(math.ceil(self._timeout / _REDIAL_SECONDS)):
             self._connection.settimeout(self._timeout)
             # A crowd of strangers can fill the hub's queue, or push this connection out of it.
             with suppress(BlockingIOError, BrokenPipeError, ConnectionResetError):
                 self._connection.connect(address(invitation))
                 self._connection.send(token + _RANK.pack(self._rank), socket.MSG_NOSIGNAL)
+                _await_message(self._connection)
                 if hmac.compare_digest(self._connection.recv(_TOKEN_BYTES), reply):
                     return
             self._connection.close()
             self._connection = _unix_socket()
-            time.sleep(0.01)
+            time.sleep(_REDIAL_SECONDS)
         raise TransportError(f"the first rank on this host did not answer in {self._timeout:g} s")
 
     def exchange(self, own: Descriptors, add_peer: AddPeer) -> None:
@@ -176,6 +180,16 @@ def _unix_socket() -> socket.socket:
     return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
+def _await_message(connection: socket.socket) -> None:
+    """Spends the socket's timeout in steps, so that a suspension of the job costs only one."""
+    timeout = connection.gettimeout() or 0
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    steps = range(math.ceil(timeout / _WAIT_STEP_SECONDS))
+    if not any(poller.poll(1000 * _WAIT_STEP_SECONDS) for _ in steps):
+        raise TimeoutError(f"a rank on this host did not answer in {timeout:g} s")
+
+
 def _close_all(descriptors: Sequence[int]) -> None:
     for descriptor in descriptors:
         os.close(descriptor)
@@ -188,6 +202,7 @@ def _send(connection: socket.socket, offered: dict[int, Descriptors]) -> None:
 
 @contextmanager
 def _received(connection: socket.socket) -> Iterator[dict[int, Descriptors]]:
+    _await_message(connection)
     data, descriptors, flags, _ = socket.recv_fds(
         connection, _RANKS_PER_MESSAGE * _RANK.size, 2 * _RANKS_PER_MESSAGE
     )

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import socket
+import time
 
 import pytest
 
@@ -114,6 +115,27 @@ def test_a_death_during_the_handover_stalls_nobody(victim, rounds):
             me.connect("shm", timeout=1000)
 
     run(3, body, killed=[victim])
+
+
+def test_a_rank_that_is_suspended_during_the_handover_does_not_time_out():
+    def body(me):
+        pids = me.allgather(os.getpid())
+        gather, done = me.allgather, []
+
+        def allgather(value):
+            done.append(gather(value))
+            if me.rank == 0 and len(done) == 2:  # rank 1 now waits for the descriptors
+                for pause, number in ((0.2, signal.SIGSTOP), (3.5, signal.SIGCONT)):
+                    time.sleep(pause)
+                    os.kill(pids[1], number)
+                time.sleep(0.2)
+            return done[-1]
+
+        me.allgather = allgather
+        me.connect("shm", timeout=3)
+        greet_everyone(me)
+
+    run(2, body)
 
 
 def test_strangers_at_the_hub_get_nothing_and_stall_nothing():
