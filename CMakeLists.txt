@@ -39,6 +39,13 @@ function(add_native_module folder package name)
 endfunction()
 
 add_native_module(rdma rdma _fabric)
+# Looked for at every build, since no dependency file lists a header that was missing.
+include(CheckIncludeFileCXX)
+unset(has_verbs_headers CACHE)
+check_include_file_cxx(infiniband/verbs.h has_verbs_headers)
+if(has_verbs_headers)
+  target_compile_definitions(_fabric PRIVATE RDMA_HAS_VERBS)
+endif()
 add_native_module(ssp_coll ssp_coll _engine)
 add_native_module(apps/matrix_factorization/ssp_mf ssp_mf _sgd)
 

@@ -8,6 +8,8 @@ from typing import Any
 from rdma import ResourceError, TransportError
 
 Allgather = Callable[[Any], list[Any]]
+RunStep = Callable[[Callable[[], Any]], list[Any]]
+"""`run_step` with the job filled in."""
 
 # Most telling first: a broken connection is usually the echo of another rank's failure.
 _LIMIT, _FAULT, _ECHO = range(3)

@@ -81,7 +81,7 @@ def verbs_problem() -> str: ...
 def open_verbs(
     rank: int,
     size: int,
-    rails: Sequence[tuple[str, int, int]],
+    rails: Sequence[tuple[str, int, int, int]],
     options: VerbsOptions,
     timeout: float,
     numa_node: int,

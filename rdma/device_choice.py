@@ -1,12 +1,12 @@
-"""Which ports and GIDs a rank uses."""
+"""Which ports, GIDs and partitions a rank uses."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from rdma.devices import Gid, NumaNode, PciLocation, Port
+from rdma.devices import Gid, NumaNode, PciLocation, PKey, Port
 from rdma.verbs_options import VerbsOptions
 
 
@@ -23,6 +23,20 @@ class VerbsUnavailable(Exception):
 class Rail:
     port: Port
     gid: Gid
+    pkey: PKey = field(default_factory=PKey)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.port} ({self.port.link_layer}, {self.port.gigabits:g} Gb/s), "
+            f"GID {self.gid.index} ({self.gid.kind}, {self.gid.address}), "
+            f"P_Key {self.pkey.value:#06x} at index {self.pkey.index}"
+        )
+
+
+@dataclass(frozen=True)
+class Choice:
+    rails: list[Rail]
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -66,10 +80,32 @@ def choose_gid(port: Port, gid_index: int | None = None) -> Gid:
     )
 
 
+def choose_pkey(port: Port, table: Iterable[PKey], options: VerbsOptions) -> PKey | None:
+    """The first full membership, or else a limited one. None if the named partition has neither."""
+    if port.link_layer != "InfiniBand" or port.state != "ACTIVE":
+        return PKey()
+    limited = None
+    for pkey in table:
+        if options.pkey is None or pkey.partition == PKey(value=options.pkey).partition:
+            if pkey.is_full_member:
+                return pkey
+            limited = limited or pkey
+    return limited or (PKey() if options.pkey is None else None)
+
+
 def choose_rails(
     ports: Sequence[Port], nodes: Mapping[int, NumaNode], options: VerbsOptions, seat: Seat
 ) -> list[Rail]:
-    """A port on each named device, or else this rank's one among the best and nearest."""
+    return list_choices(ports, nodes, options, seat)[0].rails
+
+
+def list_choices(
+    ports: Sequence[Port], nodes: Mapping[int, NumaNode], options: VerbsOptions, seat: Seat
+) -> list[Choice]:
+    """In the order of trying: a port on each named device, or else two choices on each network.
+
+    Those are this rank's nearest port, and then the same port for all ranks of the host.
+    """
     if not ports:
         raise VerbsUnavailable("this host has no RDMA device", has_device=False)
     known = sorted({port.device for port in ports})
@@ -77,41 +113,56 @@ def choose_rails(
         if name not in known:
             reason = f"there is no RDMA device {name!r}: set SSP_IB_DEVICE from {', '.join(known)}"
             raise VerbsUnavailable(reason, has_device=True)
-    groups = [[port for port in ports if port.device == name] for name in options.devices]
-    return [_choose(_usable(group, options), nodes, seat) for group in groups or [list(ports)]]
+    if options.devices:
+        groups = ([port for port in ports if port.device == name] for name in options.devices)
+        best = (_networks(_usable(group, options))[0] for group in groups)
+        return [Choice([_nearest(rails, nodes, seat) for rails in best], "SSP_IB_DEVICE names it")]
+    # The network comes before distance: a near management port does not reach the other ranks.
+    networks, choices = _networks(_usable(list(ports), options)), []
+    for number, rails in enumerate(networks, 1):
+        among = f"of {len(rails)} ports on network {number} of {len(networks)}, the fastest first"
+        nearest = f"it is the nearest to this rank's {'GPU' if seat.gpu else 'processors'} {among}"
+        choices.append(Choice([_nearest(rails, nodes, seat)], nearest))
+        choices.append(Choice(rails[:1], f"it is the first {among}"))
+    return choices
 
 
 def _usable(ports: list[Port], options: VerbsOptions) -> list[Rail]:
-    allowed = [port for port in ports if options.port in (None, port.number)]
+    listed = ", ".join(map(str, ports))
+    if not (admitted := [port for port in ports if options.admits(port.device, port.number)]):
+        reason = f"SSP_IB_HCA is {options.port_filter!r}, which leaves none of {listed}"
+        raise VerbsUnavailable(reason, has_device=True)
+    allowed = [port for port in admitted if options.port in (None, port.number)]
     problems = [port_problem(port, options.gid_index) for port in allowed]
     if all(problems):
-        listed = ", ".join(map(str, ports))
+        listed = ", ".join(map(str, admitted))
         reason = "; ".join(problems) or f"SSP_IB_PORT is {options.port}, but there is only {listed}"
         raise VerbsUnavailable(reason, has_device=True)
     usable = [port for port, problem in zip(allowed, problems, strict=True) if not problem]
     return [Rail(port, choose_gid(port, options.gid_index)) for port in usable]
 
 
-def _least(rails: list[Rail], cost: Callable[[Rail], Any]) -> list[Rail]:
-    least = min(map(cost, rails))
-    return [rail for rail in rails if cost(rail) == least]
+def _networks(rails: list[Rail]) -> list[list[Rail]]:
+    """Ports of one kind and rate are taken to be on one network. The best comes first."""
+    ranked = sorted(rails, key=_network_cost)
+    return [list(network) for _, network in itertools.groupby(ranked, _network_cost)]
 
 
-def _choose(rails: list[Rail], nodes: Mapping[int, NumaNode], seat: Seat) -> Rail:
-    # The network comes before distance: a near management port does not reach the other ranks.
-    best = _least(rails, _network_cost)
-    nearest = _least(best, lambda rail: _distance(rail.port.location, nodes, seat))
+def _network_cost(rail: Rail) -> tuple[bool, float, bool, int]:
+    # The rate comes before the kind: NVSwitch is managed through InfiniBand ports that are up.
+    is_roce = rail.port.link_layer == "Ethernet"
+    is_local = is_roce and not rail.gid.is_routable
+    return is_local, -rail.port.gigabits, is_roce, rail.gid.address.version
+
+
+def _nearest(rails: list[Rail], nodes: Mapping[int, NumaNode], seat: Seat) -> Rail:
+    distances = [_distance(rail.port.location, nodes, seat) for rail in rails]
+    nearest = [rail for rail, each in zip(rails, distances, strict=True) if each == min(distances)]
     count = len(nearest)
-    if count == len(best):
+    if count == len(rails):
         return nearest[seat.local_rank * count // seat.local_size]
     # Ranks fill the sockets in turn or in blocks. The skew spreads them evenly either way.
     return nearest[(seat.local_rank + seat.local_rank // count) % count]
-
-
-def _network_cost(rail: Rail) -> tuple[bool, bool, float, int]:
-    is_roce = rail.port.link_layer == "Ethernet"
-    is_local = is_roce and not rail.gid.is_routable
-    return is_local, is_roce, -rail.port.gigabits, rail.gid.address.version
 
 
 def _distance(location: PciLocation, nodes: Mapping[int, NumaNode], seat: Seat) -> tuple[int, int]:

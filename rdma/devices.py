@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from ipaddress import IPv4Address, IPv6Address
@@ -23,6 +24,23 @@ class Gid:
     @property
     def is_routable(self) -> bool:
         return self.kind == "RoCE v2" and not self.address.is_link_local
+
+
+@dataclass(frozen=True)
+class PKey:
+    """An entry of a port's table of partitions."""
+
+    index: int = 0
+    value: int = 0xFFFF
+
+    @property
+    def partition(self) -> int:
+        return self.value & 0x7FFF
+
+    @property
+    def is_full_member(self) -> bool:
+        """Two limited members of a partition cannot talk to each other."""
+        return self.value != self.partition
 
 
 class PciDistance(IntEnum):
@@ -98,6 +116,16 @@ def read_ports(sysfs: Path = SYSFS) -> list[Port]:
     """Every port, in the order of the PCI tree, which is the same on like hosts."""
     ports = [_read_port(folder) for folder in sysfs.glob("class/infiniband/*/ports/[0-9]*")]
     return sorted(ports, key=lambda port: (port.location.pci_path, port.device, port.number))
+
+
+def read_pkeys(port: Port, sysfs: Path = SYSFS) -> Iterator[PKey]:
+    """The entries in use, one at a time, since reading one can take a call to the firmware."""
+    folder = sysfs / f"class/infiniband/{port.device}/ports/{port.number}/pkeys"
+    for index in itertools.count():
+        if not (text := read_text(folder / str(index))):
+            return
+        if (pkey := PKey(index, int(text, 16))).partition:
+            yield pkey
 
 
 def read_pci_location(address: str, sysfs: Path = SYSFS) -> PciLocation:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -50,6 +51,13 @@ def _integer(text: str) -> int:
         raise ValueError("it must be a whole number") from None
 
 
+def _hexadecimal(text: str) -> int:
+    # Without the prefix, 8001 could be meant either way, or as NCCL_IB_PKEY's index.
+    if not re.fullmatch(r"0x[0-9a-f]+", text, re.IGNORECASE):
+        raise ValueError("it must be a hexadecimal number such as 0x8001, not an index")
+    return int(text, 16)
+
+
 def _duration(text: str) -> float:
     try:
         value = float(text)
@@ -91,14 +99,17 @@ _GENERAL: _Parsers = {
 }
 _VERBS: _Parsers = {
     "SSP_IB_DEVICE": ("devices", _names),
+    "SSP_IB_HCA": ("port_filter", str),
     "SSP_IB_PORT": ("port", _integer),
     "SSP_IB_GID_INDEX": ("gid_index", _integer),
+    "SSP_IB_PKEY": ("pkey", _hexadecimal),
     "SSP_IB_SL": ("service_level", _integer),
     "SSP_IB_TRAFFIC_CLASS": ("traffic_class", _integer),
     "SSP_IB_QPS": ("queue_pairs", _integer),
     "SSP_IB_INLINE": ("inline", _switch),
     "SSP_IB_SIGNAL_EVERY": ("signal_every", _integer),
     "SSP_IB_POLL_BATCH": ("poll_batch", _integer),
+    "SSP_IB_RELAXED_ORDERING": ("relaxed_ordering", _switch),
     "SSP_NUMA_BIND": ("numa_bind", _switch),
 }
 VARIABLES = (*_GENERAL, *_VERBS)

@@ -16,10 +16,11 @@ def test_unset_and_empty_variables_give_the_defaults():
 def test_every_variable_is_read():
     text = """TRANSPORT=tcp TIMEOUT=1.5 SOCKET_IFNAME=ib0 TOPOLOGY=/t.toml TRACE=out LATENCY_MS=2
         GPUDIRECT=off IB_DEVICE=a,b IB_PORT=2 IB_GID_INDEX=0 IB_SL=3 IB_TRAFFIC_CLASS=106 IB_QPS=4
-        IB_INLINE=0 IB_SIGNAL_EVERY=5 IB_POLL_BATCH=6 NUMA_BIND=0 LOG=INFO"""
+        IB_INLINE=0 IB_SIGNAL_EVERY=5 IB_POLL_BATCH=6 NUMA_BIND=0 LOG=INFO
+        IB_HCA=^c:1 IB_PKEY=0x8001 IB_RELAXED_ORDERING=0"""
     environ = dict(f"SSP_{pair}".split("=") for pair in text.split())
     assert set(environ) == set(VARIABLES)
-    verbs = VerbsOptions(("a", "b"), 2, 0, 3, 106, 4, False, 5, 6, False)
+    verbs = VerbsOptions(("a", "b"), 2, 0, 3, 106, 4, False, 5, 6, False, "^c:1", 0x8001, False)
     assert load_settings(environ) == Settings(
         "tcp", 1.5, "ib0", Path("/t.toml"), Path.cwd() / "out", 2.0, "off", verbs, "info"
     )

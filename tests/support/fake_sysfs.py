@@ -42,13 +42,15 @@ class FakeSysfs:
             self.link(f"class/infiniband/{name}/device", f"devices/{pci}")
         self.add_port(name, 1, **port)
 
-    def add_port(self, name, number, *, state="4: ACTIVE", rate=200, gids=None):
+    def add_port(self, name, number, *, state="4: ACTIVE", rate=200, gids=None, pkeys=(0xFFFF,)):
         """An InfiniBand port, or with `gids` a RoCE port."""
         port = f"class/infiniband/{name}/ports/{number}"
         self.write(f"{port}/state", state)
         self.write(f"{port}/rate", f"{rate} Gb/sec (4X HDR)")
         self.write(f"{port}/lid", "0x1a" if gids is None else "0x0")
         self.write(f"{port}/link_layer", "InfiniBand" if gids is None else "Ethernet")
+        for index, pkey in enumerate([*pkeys, 0]):
+            self.write(f"{port}/pkeys/{index}", f"{pkey:#06x}")
         unused = "fe80::" if gids is None else "::"
         table = [("fe80::2:c903:1", V1)] if gids is None else gids
         for index, (address, kind) in enumerate([*table, (unused, None)]):

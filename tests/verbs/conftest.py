@@ -5,6 +5,55 @@ from pathlib import Path
 import pytest
 
 
+def shell(script):
+    subprocess.run(["sh", "-ec", script], check=True)
+
+
+class Cable:
+    """Joins two more of the guest's devices. Their packets cross it, where rxe0's never leave."""
+
+    devices = "rxe_a", "rxe_b"
+
+    def drop_packets(self, dropping, ends="ab"):
+        # Both ends are this host's, so Linux takes each packet for a forgery unless told not to.
+        for end in ends:
+            Path(f"/proc/sys/net/ipv4/conf/cable_{end}/accept_local").write_text("01"[not dropping])
+
+    def set_address(self, end, present, number=None):
+        address = f"10.78.0.{number or 'ab'.index(end) + 1}/24"
+        shell(f"ip address {'add' if present else 'delete'} {address} dev cable_{end}")
+
+    def reset_addresses(self):
+        shell("ip -4 address flush dev cable_a; ip -4 address flush dev cable_b")
+        for end in "ab":
+            self.set_address(end, True)
+
+    def forget_neighbours(self):
+        shell("ip neighbour flush to 10.78.0.0/24")
+
+
+@pytest.fixture(scope="module")
+def laid_cable():
+    if "RIG_GUEST" not in os.environ:
+        pytest.skip("needs the guest, where a link can be cut")
+    shell("""
+        ip link add cable_a mtu 9000 up type veth peer name cable_b mtu 9000
+        ip link set cable_b up
+        rdma link add rxe_a type rxe netdev cable_a
+        rdma link add rxe_b type rxe netdev cable_b
+    """)
+    cable = Cable()
+    cable.reset_addresses()
+    yield cable
+    shell("rdma link delete rxe_a; rdma link delete rxe_b; ip link delete cable_a")
+
+
+@pytest.fixture
+def cable(laid_cable):
+    laid_cable.drop_packets(False)
+    return laid_cable
+
+
 @pytest.fixture
 def two_devices():
     """Their names. The guest gets its second one for the length of the test."""

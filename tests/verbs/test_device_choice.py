@@ -6,8 +6,9 @@ import pytest
 
 from rdma.device_choice import Seat
 from rdma.devices import PciDistance, PciLocation, read_pci_location
-from rdma.verbs import VerbsUnavailable, place_rank
+from rdma.verbs import VerbsUnavailable, list_placements, place_rank
 from rdma.verbs_options import VerbsOptions
+from ssp_coll._tools.doctor.verbs import check_partitions
 from support.fake_sysfs import V1, FakeSysfs, roce_gids
 
 SOCKETS = [{*range(8), *range(16, 24)}, {*range(8, 16), *range(24, 32)}]
@@ -100,6 +101,64 @@ def test_a_routable_port_outweighs_a_faster_link_local_one(host):
     assert nic(host) == 1
 
 
+def add_hgx_b200(host):
+    """Four InfiniBand ports that manage NVSwitch, and two of its RoCE ports."""
+    for number in range(4):
+        host.add_nic(f"mlx5_{number}", rate=100)
+    for number in (4, 10):
+        host.add_nic(f"mlx5_{number}", rate=400, gids=roce_gids(f"::ffff:10.0.{number}.1"))
+
+
+def test_each_network_is_offered_twice_and_the_fastest_first(host):
+    add_hgx_b200(host)
+    placements = list_placements(VerbsOptions(), Seat(1, 2, ANYWHERE), host.root)
+    assert [str(each) for each in placements] == [f"mlx5_{n} port 1" for n in (4, 10, 2, 0)]
+
+
+@pytest.mark.parametrize(
+    ("port_filter", "admitted"),
+    [
+        ("mlx5_1", {1, 10}),
+        ("=mlx5_1", {1}),
+        ("^mlx5_1,mlx5_4", {0, 2, 3}),
+        ("^=mlx5_1, mlx5_4,", {0, 2, 3, 10}),
+        ("mlx5_0:1,mlx5_2:2,mlx5_3::0:1", {0, 3}),
+    ],
+)
+def test_the_filter_reads_as_nccl_reads_it(host, port_filter, admitted):
+    add_hgx_b200(host)
+    options = VerbsOptions(port_filter=port_filter)
+    offered = {
+        str(placement)
+        for rank in range(4)
+        for placement in list_placements(options, Seat(rank, 4, ANYWHERE), host.root)
+    }
+    assert offered == {f"mlx5_{number} port 1" for number in admitted}
+
+
+@pytest.mark.parametrize(
+    ("pkeys", "wanted", "index"),
+    [
+        ([0xFFFF, 0x8001], None, 0),
+        ([0x7FFF, 0x8000, 0x0002, 0x8001], None, 3),
+        ([0x0000, 0x7FFF, 0x0002], None, 1),
+        ([0xFFFF, 0x0001, 0x8001], 0x0001, 2),
+        ([0xFFFF, 0x0001], 0x8001, 1),
+    ],
+)
+def test_a_full_membership_is_chosen_and_the_doctor_warns_of_another(host, pkeys, wanted, index):
+    host.add_nic("mlx5_0", pkeys=pkeys)
+    (rail,) = place(host, pkey=wanted).rails
+    assert (rail.pkey.index, rail.pkey.value) == (index, pkeys[index])
+    assert len(list(check_partitions([rail]))) == (pkeys[index] < 0x8000)
+
+
+def test_a_port_outside_the_named_partition_is_passed_over(host):
+    host.add_nic("mlx5_0", rate=400)
+    host.add_nic("mlx5_1", pkeys=[0x7FFF, 0x8005])
+    assert nic(host, pkey=5) == 1
+
+
 def test_settings_are_obeyed_in_their_order(host):
     for name in ("a", "b", "c"):
         host.add_nic(name, gids=roce_gids("::ffff:10.0.0.7"))
@@ -116,6 +175,8 @@ def test_settings_are_obeyed_in_their_order(host):
         ({"node_type": "4: RNIC", "gids": roce_gids()}, {}, "iWARP"),
         ({"gids": []}, {}, "has no GID"),
         ({}, {"devices": ("mlx5_7",)}, "'mlx5_7'.* from mlx5_0"),
+        ({}, {"port_filter": "^mlx5"}, "SSP_IB_HCA.* none of mlx5_0 port 1"),
+        ({}, {"pkey": 0x8001}, "partition 0x8001"),
         ({}, {"port": 2}, "only mlx5_0 port 1"),
         ({"gids": roce_gids()}, {"gid_index": 3}, "one of 0, 1$"),
     ],
@@ -143,8 +204,16 @@ def test_the_distance_from_a_gpu_is_that_of_the_farthest_device(host):
 
 
 @pytest.mark.parametrize(
-    "bad", [{"queue_pairs": 0}, {"service_level": 16}, {"devices": ("a", "a")}]
+    "bad",
+    [
+        {"queue_pairs": 0},
+        {"service_level": 16},
+        {"devices": ("a", "a")},
+        {"port_filter": "^"},
+        {"port_filter": "a,^b"},
+        {"port_filter": "a:b"},
+    ],
 )
 def test_bad_options(bad):
-    with pytest.raises(ValueError, match=r"must be from|twice"):
+    with pytest.raises(ValueError, match=r"must be|twice"):
         VerbsOptions(**bad)

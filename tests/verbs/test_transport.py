@@ -2,7 +2,9 @@
 
 import mmap
 import os
+import re
 import resource
+import subprocess
 import tempfile
 import time
 from dataclasses import replace
@@ -193,6 +195,12 @@ def test_a_write_is_cut_at_the_message_limit():
     assert sender["work_requests"] == (4 if "RIG_GUEST" in os.environ else 3)
 
 
+def test_no_stripe_carries_an_immediate():
+    sender, _ = on_verbs(large_write(1 << 18), queue_pairs=4)
+    greeting, stripes, flags, notice = 1, 4, 3, 1
+    assert sender["work_requests"] == greeting + stripes + flags + notice
+
+
 def test_a_notice_waits_for_a_stripe_that_is_far_behind():
     size = 4 << 20
 
@@ -257,12 +265,23 @@ def test_too_little_memlock_names_the_need_the_limit_and_the_fix():
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (1 << 20, 1 << 20))
         if os.getuid() == 0:
             os.setuid(65534)  # root may lock any amount
-        expected = r"needs 4\d{3} KiB .* limit is 1024 KiB.*ulimit -l unlimited"
+        expected = r"needs 4\d{3} KiB .* limit is 1024 KiB.*ulimit -l unlimited.*--propagate=NONE"
         with pytest.raises(ResourceError, match=expected):
             me.fabric.allocate(4 << 20, 0, me.peers)
         me.shared_region(4096)
 
     on_verbs(body)
+
+
+def test_the_soft_memlock_limit_is_raised_to_the_hard_one():
+    def body(me):
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (64 << 10, 6 << 20))
+        me.connect("verbs")
+        if os.getuid() == 0:
+            os.setuid(65534)
+        me.shared_region(2 << 20)
+
+    run(2, body)
 
 
 def test_ports_with_no_path_between_them_fault_and_do_not_hang(two_devices):
@@ -303,10 +322,37 @@ def test_gpu_regions_are_never_inline_and_a_refusal_does_no_harm():
         assert (seen["work_requests"], seen["inline_posts"]) == (3, 2)
 
 
+@pytest.fixture
+def registrations(tmp_path):
+    """Gives the length and the access flags of each registration, as the kernel's driver saw it."""
+    if "RIG_GUEST" not in os.environ:
+        pytest.skip("needs the guest, to trace its kernel")
+    subprocess.run(["mount", "-t", "tracefs", "tracefs", tmp_path], check=True)
+    (tmp_path / "kprobe_events").write_text("p:reg rxe_reg_user_mr bytes=$arg3 flags=$arg5:x32")
+    (tmp_path / "trace").write_text("")
+    (tmp_path / "events/kprobes/enable").write_text("1")
+    yield lambda: {
+        (int(length, 16), int(flags, 16))
+        for length, flags in re.findall(
+            r"bytes=(\w+) flags=(\w+)", (tmp_path / "trace").read_text()
+        )
+    }
+    (tmp_path / "events/kprobes/enable").write_text("0")
+    (tmp_path / "kprobe_events").write_text("")
+    subprocess.run(["umount", tmp_path], check=True)
+
+
+def test_payloads_have_relaxed_ordering_unless_it_is_off_and_rings_never(registrations):
+    writable, relaxed, rings = 3, 1 << 20, 32 << 10
+    on_verbs(large_write(4096))
+    on_verbs(large_write(8192), relaxed_ordering=False)
+    assert registrations() == {(4096, writable | relaxed), (8192, writable), (rings, writable)}
+
+
 def test_registered_memory_is_bound_to_the_chosen_node(monkeypatch):
-    place_rank = rdma.verbs.place_rank
+    listed = rdma.verbs.list_placements
     monkeypatch.setattr(
-        rdma.verbs, "place_rank", lambda *args: replace(place_rank(*args), numa_node=0)
+        rdma.verbs, "list_placements", lambda *args: [replace(listed(*args)[0], numa_node=0)]
     )
 
     def body(me):

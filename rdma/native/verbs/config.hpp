@@ -11,6 +11,7 @@ struct Rail {
   std::string device;
   uint8_t port;
   uint8_t gid_index;
+  uint16_t pkey_index;
 };
 
 struct Config {
@@ -22,6 +23,7 @@ struct Config {
   double timeout_seconds;
   uint32_t queue_pairs;
   bool use_inline;
+  bool relaxed_ordering;
   uint32_t signal_every;
   uint32_t poll_batch;
   int numa_node;  // where to put registered memory, or -1

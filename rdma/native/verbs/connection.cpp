@@ -14,6 +14,8 @@ namespace {
 constexpr uint32_t kPacketNumberMask = 0xffffff;
 constexpr size_t kBothRingsBytes = 2 * kRingBytes;
 
+uint32_t random_packet_number() { return std::random_device()() & kPacketNumberMask; }
+
 std::byte* map_rings(int numa_node) {
   void* pages =
       mmap(nullptr, kBothRingsBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -45,9 +47,10 @@ void Connection::Unmap::operator()(std::byte* pages) const { munmap(pages, kBoth
 
 Connection::Connection(Adapter& adapter, uint32_t peer)
     : adapter_(adapter),
-      first_packet_(std::random_device()() & kPacketNumberMask),
+      first_packet_(random_packet_number()),
       rings_(map_rings(adapter.config.numa_node)),
-      registration_(Registration::of_host(adapter.devices, rings_.get(), kBothRingsBytes)) {
+      registration_(
+          Registration::of_host(adapter.devices, rings_.get(), kBothRingsBytes, Ordering::strict)) {
   while (made_.size() < adapter.devices.size() * adapter.config.queue_pairs) {
     made_.push_back(std::make_unique<Lane>(adapter, peer, made_.size()));
   }
@@ -76,6 +79,7 @@ void Connection::connect(const Hello& remote) {
     throw TransportError("the peer's queue pair details are malformed or of another version");
   }
   remote_ = remote;
+  std::vector<Lane*> connected;
   for (uint32_t index = 0; index < made_.size(); ++index) {
     Lane& lane = *made_[index];
     const uint32_t turn = index / adapter_.devices.size();
@@ -87,9 +91,21 @@ void Connection::connect(const Hello& remote) {
                  remote.first_packet & kPacketNumberMask);
     max_message_bytes_ =
         std::min({max_message_bytes_, device.address.max_message_bytes, port.max_message_bytes});
-    positions_[index] = connected_.size();
-    connected_.push_back(&lane);
+    positions_[index] = connected.size();
+    connected.push_back(&lane);
   }
+  connected_ = std::move(connected);
+}
+
+Resume Connection::renew() {
+  Resume resume{};
+  for (size_t position = 0; position < connected_.size(); ++position) {
+    connected_[position]->renew();
+    resume.immediates[position] = connected_[position]->immediates_received();
+  }
+  first_packet_ = random_packet_number();
+  resume.hello = hello();
+  return resume;
 }
 
 Transfer Connection::slot_transfer(const Lane& lane, uint32_t slot, uint32_t bytes) {

@@ -13,7 +13,10 @@ class Connection {
 
   Hello hello() const;
   // Connects the lanes that both sides have. Throws TransportError if the ports cannot talk.
+  // After NoPath it can be called again.
   void connect(const Hello& remote);
+  // Gives the halted and drained lanes new queue pairs. The rings stay as they are.
+  Resume renew();
 
   // The lanes in use, in an order that both sides share and that alternates between rails.
   const std::vector<Lane*>& lanes() const { return connected_; }
@@ -35,7 +38,7 @@ class Connection {
   static uint32_t offset(uint32_t slot) { return slot % kRingSlots * kSlotBytes; }
 
   Adapter& adapter_;
-  const uint32_t first_packet_;
+  uint32_t first_packet_;
   const std::unique_ptr<std::byte, Unmap> rings_;
   const Registration registration_;
   std::vector<std::unique_ptr<Lane>> made_;

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <fstream>
 
 namespace rdma::verbs {
 namespace {
@@ -54,17 +55,40 @@ PortAddress query_address(ibv_context* context, const Rail& rail) {
   return address;
 }
 
+// RoCE lists an address once for each of its versions, and older libraries have no verb for that.
+std::string read_gid_kind(const ibv_context& context, int port, int index) {
+  std::ifstream file(std::string(context.device->ibdev_path) + "/ports/" + std::to_string(port) +
+                     "/gid_attrs/types/" + std::to_string(index));
+  std::string kind;
+  std::getline(file, kind);
+  return kind;
+}
+
 }  // namespace
 
 Device::Device(const Rail& chosen)
     : rail(chosen),
       context(open_by_name(rail.device)),
       domain(own(ibv().alloc_pd(context.get()), ibv().dealloc_pd, "make a protection domain")),
-      address(query_address(context.get(), rail)) {
+      address(query_address(context.get(), rail)),
+      gid_kind(read_gid_kind(*context, rail.port, rail.gid_index)) {
   if (const int error = ibv().query_device(context.get(), &limits)) {
     throw_failure("query " + rail.device, error);
   }
   set_nonblocking(context->async_fd);
+}
+
+uint8_t Device::find_gid_index() const {
+  for (int step = 0; step <= UINT8_MAX; ++step) {
+    const uint8_t index = rail.gid_index + step;
+    ibv_gid gid{};
+    if (ibv().query_gid(context.get(), rail.port, index, &gid) == 0 &&
+        std::memcmp(gid.raw, address.gid, sizeof address.gid) == 0 &&
+        read_gid_kind(*context, rail.port, index) == gid_kind) {
+      return index;
+    }
+  }
+  throw NoPath(rail.device + " has lost its address, so no path leads from it");
 }
 
 Completions::Completions(std::shared_ptr<Device> device, const Config& config, Tally& tally)

@@ -16,11 +16,16 @@ namespace rdma::verbs {
 struct Device {
   explicit Device(const Rail&);
 
+  // Where the port's GID stands now: an address that was taken away while queue pairs used it
+  // comes back at another index. Throws NoPath while it is away.
+  uint8_t find_gid_index() const;
+
   const Rail rail;
   Owned<ibv_context> context;
   Owned<ibv_pd> domain;
   ibv_device_attr limits{};
   PortAddress address{};
+  const std::string gid_kind;
 };
 
 // Which completions raise an event. Failed ones count as solicited.

@@ -7,8 +7,6 @@
 
 #include <fstream>
 
-#include "rdma/native/fabric.hpp"
-
 namespace rdma::verbs {
 namespace {
 
@@ -60,6 +58,10 @@ const Library& ibv() {
 void throw_failure(const std::string& action, int error, size_t bytes) {
   const std::string failure = "cannot " + action + ": " + describe_errno(error);
   if (error == EMFILE || error == ENFILE) throw ResourceError(failure + "; raise `ulimit -n`");
+  for (const int unresolved :
+       {ETIMEDOUT, ENETUNREACH, EHOSTUNREACH, ENETDOWN, EADDRNOTAVAIL, ENODATA}) {
+    if (error == unresolved) throw NoPath(failure);
+  }
   // The kernel answers EPERM when the limit is zero, and EFAULT when a page cannot be backed.
   if (bytes == 0 || (error != ENOMEM && error != EPERM && error != EFAULT)) {
     throw TransportError(failure);
@@ -76,8 +78,8 @@ void throw_failure(const std::string& action, int error, size_t bytes) {
   }
   throw ResourceError(need + " and the memlock limit is " + std::to_string(limit.rlim_cur / 1024) +
                       " KiB; raise it with `ulimit -l unlimited` (memlock in "
-                      "/etc/security/limits.conf, LimitMEMLOCK for slurmd, --ulimit memlock=-1 "
-                      "for Docker)");
+                      "/etc/security/limits.conf, --ulimit memlock=-1 for Docker; in Slurm "
+                      "--propagate=NONE, and LimitMEMLOCK for slurmd)");
 }
 
 }  // namespace rdma::verbs

@@ -1,8 +1,7 @@
 // libibverbs, loaded at run time, and ownership of what it creates.
 #pragma once
 
-#if __has_include(<infiniband/verbs.h>)
-#define RDMA_HAS_VERBS 1
+#ifdef RDMA_HAS_VERBS  // set by CMakeLists.txt if the headers are installed
 
 #include <infiniband/verbs.h>
 
@@ -11,6 +10,7 @@
 #include <string>
 
 #include "rdma/native/descriptor.hpp"
+#include "rdma/native/fabric.hpp"
 
 namespace rdma::verbs {
 
@@ -56,8 +56,13 @@ struct Library {
 // Loads the library on first use. Throws TransportError, saying how to get it.
 const Library& ibv();
 
-// Throws for `error`, an errno: ResourceError if pinning `bytes` more met a limit, else
-// TransportError.
+// A fault that passes if a port or its link comes back.
+struct NoPath : TransportError {
+  using TransportError::TransportError;
+};
+
+// Throws for `error`, an errno: ResourceError if pinning `bytes` more met a limit, NoPath if an
+// address could not be resolved, else TransportError.
 [[noreturn]] void throw_failure(const std::string& action, int error, size_t bytes = 0);
 
 // A forked child shares the device's descriptor, and must not destroy its parent's objects.

@@ -5,9 +5,11 @@
 #include <arpa/inet.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <utility>
 
+#include "rdma/native/liveness.hpp"
 #include "rdma/native/mapping.hpp"
 #include "rdma/native/notice.hpp"
 
@@ -32,11 +34,32 @@ const char* meaning_of(ibv_wc_status status) {
   }
 }
 
+// Whether new queue pairs could help. A flush says nothing of its cause, which is reported by
+// itself if it is another. Soft-RoCE gives the last while its interface has no route.
+bool may_be_a_flap(ibv_wc_status status) {
+  return status == IBV_WC_RETRY_EXC_ERR || status == IBV_WC_WR_FLUSH_ERR ||
+         status == IBV_WC_LOC_QP_OP_ERR;
+}
+
+template <class Message>
+std::string_view bytes_of(const Message& message) {
+  return {reinterpret_cast<const char*>(&message), sizeof message};
+}
+
 }  // namespace
 
 VerbsLink::VerbsLink(Adapter& adapter, int peer, const SetupSender& sender,
-                     std::vector<VerbsLink*>& busy)
-    : adapter_(adapter), peer_(peer), sender_(sender), busy_(busy) {}
+                     std::vector<VerbsLink*>& busy, Retries& retries)
+    : adapter_(adapter), peer_(peer), sender_(sender), busy_(busy), retries_(retries) {}
+
+template <class Step>
+void VerbsLink::guard(Step&& step) {
+  try {
+    step();
+  } catch (const std::runtime_error& error) {
+    fail(error.what());
+  }
+}
 
 void VerbsLink::write(const std::shared_ptr<Region>& source, size_t source_offset,
                       const RegionKey& target, size_t target_offset, size_t bytes) {
@@ -74,7 +97,7 @@ void VerbsLink::open() {
   if (state_ != State::unopened) return;
   const Hello hello = connection_.emplace(adapter_, peer_).hello();
   state_ = State::greeted;
-  send_setup(Setup::hello, {reinterpret_cast<const char*>(&hello), sizeof hello});
+  send_setup(Setup::hello, bytes_of(hello));
 }
 
 void VerbsLink::send_setup(Setup kind, std::string_view body) {
@@ -83,26 +106,25 @@ void VerbsLink::send_setup(Setup kind, std::string_view body) {
 
 void VerbsLink::on_setup(std::string_view message) {
   if (state_ == State::failed) return;
-  try {
+  guard([&] {
     if (message.empty()) throw TransportError("the peer sent an empty set-up message");
     handshake(static_cast<Setup>(message.front()), message.substr(1));
-  } catch (const std::runtime_error& error) {
-    fail(error.what());
-  }
+  });
 }
 
 void VerbsLink::handshake(Setup kind, std::string_view body) {
-  if (kind == Setup::hello && state_ <= State::greeted && body.size() == sizeof(Hello)) {
+  const bool has_run = was_interrupted_ || state_ == State::ready;
+  if (kind == Setup::hello && !greeting_ && !has_run && body.size() == sizeof(Hello)) {
     open();
-    Hello hello;
-    std::memcpy(&hello, body.data(), sizeof hello);
-    connection_->connect(hello);
-    state_ = State::connected;
-    send_setup(Setup::ready);
-  } else if (kind == Setup::ready && state_ == State::connected) {
-    state_ = State::ready;
-    made_room_ = true;
-    mark_busy();
+    std::memcpy(&greeting_.emplace().hello, body.data(), body.size());
+    connect();
+  } else if (kind == Setup::resume && !greeting_ && has_run && body.size() == sizeof(Resume)) {
+    std::memcpy(&greeting_.emplace(), body.data(), body.size());
+    if (state_ == State::greeted) retries_.add(peer_);
+    if (state_ == State::ready) interrupt();
+  } else if (kind == Setup::ready && greeting_ && !peer_is_ready_) {
+    peer_is_ready_ = true;
+    start_if_both_ready();
   } else if (kind == Setup::failure) {
     stop("rank " + std::to_string(peer_) +
          " reports: " + std::string(body.substr(0, kMaxReasonBytes)));
@@ -111,29 +133,102 @@ void VerbsLink::handshake(Setup kind, std::string_view body) {
   }
 }
 
+bool VerbsLink::retry() {
+  bool found_path = true;
+  if (state_ == State::greeted) guard([&] { found_path = connect(); });
+  return found_path;
+}
+
+bool VerbsLink::connect() {
+  const Clock::time_point began = Clock::now();
+  try {
+    connection_->connect(greeting_->hello);
+  } catch (const NoPath& error) {
+    endure(error.what(), std::chrono::duration<double>(Clock::now() - began).count());
+    ++adapter_.tally.connect_retries;
+    retries_.add(peer_);
+    return false;
+  }
+  state_ = State::connected;
+  send_setup(Setup::ready);
+  start_if_both_ready();
+  return true;
+}
+
+void VerbsLink::start_if_both_ready() {
+  if (state_ != State::connected || !peer_is_ready_) return;
+  const std::vector<Lane*>& lanes = connection_->lanes();
+  for (size_t i = 0; i < lanes.size(); ++i) lanes[i]->replay(greeting_->immediates[i]);
+  end_outage_if_replayed();
+  state_ = State::ready;
+  greeting_.reset();
+  peer_is_ready_ = false;
+  made_room_ = true;
+  mark_busy();
+}
+
+void VerbsLink::endure(const std::string& reason, double seconds) {
+  using Seconds = std::chrono::duration<double>;
+  const Clock::time_point now = Clock::now();
+  if (!outage_began_)
+    outage_began_ = now - std::chrono::duration_cast<Clock::duration>(Seconds(seconds));
+  const double lasted = Seconds(now - *outage_began_).count();
+  if (lasted < allowed_silence_seconds(adapter_.config.timeout_seconds)) return;
+  throw TransportError(reason + " (tried for " + std::to_string(std::lround(lasted)) + " s)");
+}
+
+void VerbsLink::interrupt() {
+  state_ = State::draining;
+  was_interrupted_ = true;
+  for (Lane* lane : connection_->lanes()) lane->halt();
+}
+
+void VerbsLink::resume_if_drained() {
+  const std::vector<Lane*>& lanes = connection_->lanes();
+  if (!std::all_of(lanes.begin(), lanes.end(), std::mem_fn(&Lane::is_drained))) return;
+  send_setup(Setup::resume, bytes_of(connection_->renew()));
+  state_ = State::greeted;
+  ++adapter_.tally.reconnections;
+  if (greeting_) retries_.add(peer_);
+}
+
+void VerbsLink::end_outage_if_replayed() {
+  const std::vector<Lane*>& lanes = connection_->lanes();
+  if (std::none_of(lanes.begin(), lanes.end(), std::mem_fn(&Lane::is_replaying)))
+    outage_began_.reset();
+}
+
 void VerbsLink::on_completion(const WorkId& id, const ibv_wc& completion) {
   if (!connection_) return;
   mark_busy();
-  try {
-    take_completion(id, completion);
-  } catch (const TransportError& error) {
-    fail(error.what());
+  guard([&] { take_completion(id, completion); });
+}
+
+void VerbsLink::take_failure(Lane& lane, const WorkId& id, const ibv_wc& completion) {
+  const ibv_wc_status status = completion.status;
+  if (state_ != State::draining || status != IBV_WC_WR_FLUSH_ERR) {
+    const std::string reason = std::string(id.is_receive ? "a receive" : "an RDMA write") + " on " +
+                               adapter_.devices[lane.rail()]->rail.device +
+                               " failed: " + ibv().wc_status_str(status) + " (status " +
+                               std::to_string(status) + ", vendor code " +
+                               std::to_string(completion.vendor_err) + ")" + meaning_of(status);
+    if (state_ < State::ready || !may_be_a_flap(status)) throw TransportError(reason);
+    endure(reason, status == IBV_WC_RETRY_EXC_ERR ? seconds_of_tries(adapter_.config) : 0);
+    if (state_ == State::ready) interrupt();
   }
+  if (id.is_receive) lane.on_receive_failed();
+  resume_if_drained();
 }
 
 void VerbsLink::take_completion(const WorkId& id, const ibv_wc& completion) {
   Lane& lane = connection_->lane(id.lane);
-  if (completion.status != IBV_WC_SUCCESS) {
-    throw TransportError(std::string(id.is_receive ? "a receive" : "an RDMA write") + " on " +
-                         adapter_.devices[lane.rail()]->rail.device +
-                         " failed: " + ibv().wc_status_str(completion.status) + " (status " +
-                         std::to_string(completion.status) + ", vendor code " +
-                         std::to_string(completion.vendor_err) + ")" +
-                         meaning_of(completion.status));
-  }
+  if (!lane.is_current(id)) return;
+  if (completion.status != IBV_WC_SUCCESS) return take_failure(lane, id, completion);
   if (!id.is_receive) {
     made_room_ |= stalled_ || backlog() > 0;
-    return lane.on_send_completed(id.sends);
+    lane.on_send_completed(id.sends);
+    if (outage_began_ && state_ == State::ready) end_outage_if_replayed();
+    return;
   }
   lane.on_receive_completed();
   if (id.lane > 0) return inbox_.on_flag(connection_->position(id.lane));
@@ -172,20 +267,12 @@ void VerbsLink::close() {
 
 void VerbsLink::flush() {
   if (outbox_.empty() && !outbox_.credits_are_due()) return;
-  try {
-    stalled_ = state_ != State::ready || !outbox_.send(*connection_, adapter_.tally);
-  } catch (const TransportError& error) {
-    fail(error.what());
-  }
+  guard([&] { stalled_ = state_ != State::ready || !outbox_.send(*connection_, adapter_.tally); });
 }
 
 bool VerbsLink::poll(Receiver& receiver) {
   uint32_t freed = 0;
-  try {
-    if (connection_) freed = inbox_.deliver(*connection_, peer_, receiver);
-  } catch (const TransportError& error) {
-    fail(error.what());
-  }
+  if (connection_) guard([&] { freed = inbox_.deliver(*connection_, peer_, receiver); });
   outbox_.owe_credits(freed);
   const bool made_room = std::exchange(made_room_, false);
   if (stalled_ ? made_room || freed > 0 : outbox_.credits_are_due()) flush();

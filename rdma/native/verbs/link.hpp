@@ -1,21 +1,23 @@
-// The link to one peer: its handshake, its two halves, and its failure.
+// The link to one peer: its handshake, its two halves, its way through a flap, and its failure.
 #pragma once
 
 #include "rdma/native/verbs/inbox.hpp"
 
 #ifdef RDMA_HAS_VERBS
 
+#include <chrono>
 #include <optional>
 
 #include "rdma/native/transport.hpp"
 #include "rdma/native/verbs/outbox.hpp"
+#include "rdma/native/verbs/retries.hpp"
 
 namespace rdma::verbs {
 
 class VerbsLink final : public Link {
  public:
   // The link puts itself on `busy` whenever it gets work.
-  VerbsLink(Adapter&, int peer, const SetupSender&, std::vector<VerbsLink*>& busy);
+  VerbsLink(Adapter&, int peer, const SetupSender&, std::vector<VerbsLink*>& busy, Retries&);
 
   void write(const std::shared_ptr<Region>& source, size_t source_offset, const RegionKey& target,
              size_t target_offset, size_t bytes) override;
@@ -26,6 +28,8 @@ class VerbsLink final : public Link {
   // Makes the queue pairs and greets the peer, unless that has been done.
   void open();
   void on_setup(std::string_view message);
+  // For a link that `Retries` has made due. Returns false if there is still no path.
+  bool retry();
   void on_completion(const WorkId&, const ibv_wc&);
   bool uses(const ibv_qp*) const;
   // Closes the link and tells the peer why. `poll` reports the first reason.
@@ -43,11 +47,24 @@ class VerbsLink final : public Link {
   bool retire_if_idle();
 
  private:
-  enum class State { unopened, greeted, connected, ready, failed };
+  // An interruption leads from `ready` through `draining` back to `greeted`.
+  enum class State { unopened, greeted, connected, ready, draining, failed };
+  using Clock = std::chrono::steady_clock;
 
+  // Fails the link for what `step` throws.
+  template <class Step>
+  void guard(Step&& step);
   void handshake(Setup, std::string_view body);
   void send_setup(Setup, std::string_view body = {});
+  bool connect();
+  void start_if_both_ready();
   void take_completion(const WorkId&, const ibv_wc&);
+  void take_failure(Lane&, const WorkId&, const ibv_wc&);
+  // Notes that the peer's port has been out of reach for `seconds`. Throws once that is too long.
+  void endure(const std::string& reason, double seconds);
+  void interrupt();
+  void resume_if_drained();
+  void end_outage_if_replayed();
   void stop(const std::string& reason);
   void mark_busy();
 
@@ -55,8 +72,13 @@ class VerbsLink final : public Link {
   const int peer_;
   const SetupSender& sender_;
   std::vector<VerbsLink*>& busy_;
+  Retries& retries_;
 
   State state_ = State::unopened;
+  std::optional<Resume> greeting_;  // the peer's, until the handshake is over
+  bool peer_is_ready_ = false;
+  bool was_interrupted_ = false;
+  std::optional<Clock::time_point> outage_began_;
   bool is_busy_ = false;
   bool stalled_ = false;    // a flush has left something behind
   bool made_room_ = false;  // a stall or a backlog has eased since the last poll

@@ -13,6 +13,17 @@ namespace rdma::verbs {
 namespace {
 
 constexpr int kAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
+constexpr int kRelaxedOrdering = 1 << 20;  // IBV_ACCESS_RELAXED_ORDERING, from rdma-core 28
+
+// `attempt` takes the access flags. Some older libraries and kernels refuse one that they lack.
+template <class Attempt>
+ibv_mr* register_with(Ordering ordering, Attempt&& attempt) {
+  if (ordering == Ordering::relaxed) {
+    ibv_mr* region = attempt(kAccess | kRelaxedOrdering);
+    if (region || (errno != EINVAL && errno != EOPNOTSUPP)) return region;
+  }
+  return attempt(kAccess);
+}
 
 }  // namespace
 
@@ -26,21 +37,24 @@ void prefer_node(std::byte* data, size_t bytes, int numa_node) {
   syscall(SYS_mbind, data, bytes, MPOL_PREFERRED, mask.data(), mask.size() * kBits + 1, 0);
 }
 
-Registration Registration::of_host(const Devices& devices, std::byte* data, size_t bytes) {
+Registration Registration::of_host(const Devices& devices, std::byte* data, size_t bytes,
+                                   Ordering ordering) {
   // Before Linux 5.12, copy-on-write after a fork can take a pinned page away from the parent.
   if (!ibv().guards_forks) madvise(data, bytes, MADV_DONTFORK);
   Registration registration(devices);
   for (const auto& device : devices) {
     // Each device's registration counts against the memlock limit by itself.
     const size_t still_to_pin = bytes * (devices.size() - registration.regions_.size());
-    registration.add(own(ibv().reg_mr(device->domain.get(), data, bytes, kAccess), ibv().dereg_mr,
-                         "register memory for RDMA", still_to_pin));
+    ibv_mr* region = register_with(ordering, [&](int access) {
+      return ibv().reg_mr(device->domain.get(), data, bytes, access);
+    });
+    registration.add(own(region, ibv().dereg_mr, "register memory for RDMA", still_to_pin));
   }
   return registration;
 }
 
 Registration Registration::of_gpu(const Devices& devices, std::byte* data, size_t bytes,
-                                  int dmabuf_fd) {
+                                  int dmabuf_fd, Ordering ordering) {
   if (dmabuf_fd >= 0 && !ibv().reg_dmabuf_mr) {
     throw TransportError("this libibverbs has no ibv_reg_dmabuf_mr, which came with rdma-core 34");
   }
@@ -50,9 +64,10 @@ Registration Registration::of_gpu(const Devices& devices, std::byte* data, size_
   for (const auto& device : devices) {
     const std::string action = "register GPU memory on " + device->rail.device + " with " + call;
     ibv_pd* domain = device->domain.get();
-    ibv_mr* region = dmabuf_fd < 0
-                         ? ibv().reg_mr(domain, data, bytes, kAccess)
-                         : ibv().reg_dmabuf_mr(domain, 0, bytes, address, dmabuf_fd, kAccess);
+    ibv_mr* region = register_with(ordering, [&](int access) {
+      return dmabuf_fd < 0 ? ibv().reg_mr(domain, data, bytes, access)
+                           : ibv().reg_dmabuf_mr(domain, 0, bytes, address, dmabuf_fd, access);
+    });
     registration.add(own(region, ibv().dereg_mr, action.c_str()));
   }
   return registration;

@@ -17,13 +17,18 @@ using RailKeys = std::array<uint32_t, kMaxRails>;
 // Pinned pages cannot move, so this comes before they are backed. -1 is any node.
 void prefer_node(std::byte* data, size_t bytes, int numa_node);
 
+// Whether the device may reorder its PCIe writes to a range. A completion still shows that all
+// earlier writes are visible.
+enum class Ordering { strict, relaxed };
+
 // A range of memory that is pinned and writable by peers, on every device.
 class Registration {
  public:
   // In both, `data` is page-aligned. This one throws ResourceError.
-  static Registration of_host(const Devices&, std::byte* data, size_t bytes);
+  static Registration of_host(const Devices&, std::byte* data, size_t bytes, Ordering);
   // Without a dma-buf (-1), nvidia-peermem has to pin it. Throws TransportError.
-  static Registration of_gpu(const Devices&, std::byte* data, size_t bytes, int dmabuf_fd);
+  static Registration of_gpu(const Devices&, std::byte* data, size_t bytes, int dmabuf_fd,
+                             Ordering);
 
   RailKeys local_keys{};
   RailKeys remote_keys{};

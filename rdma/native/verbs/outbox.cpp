@@ -89,10 +89,9 @@ bool Outbox::send_write(Connection& connection, Tally& tally) {
 bool Outbox::flag_stripes(Connection& connection, Tally& tally) {
   for (; unflagged_; unflagged_ &= unflagged_ - 1) {
     Lane& lane = *connection.lanes()[__builtin_ctz(unflagged_)];
-    if (!lane.has_chain()) {  // its stripes have been posted, so the flag travels alone
-      if (!has_room(lane, tally)) return false;
-      lane.add(connection.slot_transfer(lane, 0, 0), nullptr);
-    }
+    if (!has_room(lane, tally)) return false;
+    // The flag travels alone, because adaptive routing leaves a write with immediate on one path.
+    lane.add(connection.slot_transfer(lane, 0, 0), nullptr);
     // Not solicited: a peer that holds a slot without its flags asks for every completion.
     lane.flag_last(0, false);
   }

@@ -9,6 +9,7 @@ namespace rdma::verbs {
   F(arms)                      \
   F(bytes_written)             \
   F(completions)               \
+  F(connect_retries)           \
   F(credit_messages)           \
   F(credit_stalls)             \
   F(events)                    \
@@ -20,6 +21,7 @@ namespace rdma::verbs {
   F(posts)                     \
   F(queue_pairs)               \
   F(receive_posts)             \
+  F(reconnections)             \
   F(send_queue_peak)           \
   F(send_queue_stalls)         \
   F(signaled)                  \

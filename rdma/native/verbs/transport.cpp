@@ -40,14 +40,15 @@ class VerbsTransport final : public Transport {
   std::shared_ptr<void> enroll(std::byte* data, RegionKey& key) override {
     const Devices devices = adapter_.registry->devices();
     if (key.size == 0) return nullptr;
-    return adapter_.registry->add(Registration::of_host(devices, data, key.size), data, key);
+    return adapter_.registry->add(Registration::of_host(devices, data, key.size, ordering()), data,
+                                  key);
   }
 
   std::shared_ptr<void> enroll_device(std::byte* data, RegionKey& key, int dmabuf_fd) override {
     const Devices devices = adapter_.registry->devices();
     if (key.size == 0) return nullptr;
-    return adapter_.registry->add(Registration::of_gpu(devices, data, key.size, dmabuf_fd), data,
-                                  key);
+    return adapter_.registry->add(
+        Registration::of_gpu(devices, data, key.size, dmabuf_fd, ordering()), data, key);
   }
 
   Link& link(int peer) override {
@@ -87,6 +88,7 @@ class VerbsTransport final : public Transport {
         take_async_events(completions.device());
       }
     });
+    retries_.run_due([&](int peer) { return links_[peer]->retry(); });
     return poll(receiver);
   }
 
@@ -107,7 +109,7 @@ class VerbsTransport final : public Transport {
   }
 
   std::vector<int> fds() const override {
-    std::vector<int> fds{alarm_.get()};
+    std::vector<int> fds{alarm_.get(), retries_.fd()};
     for (const Completions& completions : adapter_.completions) {
       fds.insert(fds.end(), {completions.fd(), completions.device().context->async_fd});
     }
@@ -124,15 +126,20 @@ class VerbsTransport final : public Transport {
   void close() override {
     stop();
     alarm_.close();
+    retries_.close();
   }
 
  private:
   bool has_stopped() const { return adapter_.devices.empty(); }
 
+  Ordering ordering() const {
+    return adapter_.config.relaxed_ordering ? Ordering::relaxed : Ordering::strict;
+  }
+
   VerbsLink& find_link(int peer) {
     std::unique_ptr<VerbsLink>& link = links_.at(peer);
     if (!link) {
-      link = std::make_unique<VerbsLink>(adapter_, peer, sender_, busy_);
+      link = std::make_unique<VerbsLink>(adapter_, peer, sender_, busy_, retries_);
       if (has_stopped()) link->close();
     }
     return *link;
@@ -212,6 +219,7 @@ class VerbsTransport final : public Transport {
   Adapter adapter_;
   SetupSender sender_;
   std::vector<VerbsLink*> busy_;
+  Retries retries_;
   std::vector<std::unique_ptr<VerbsLink>> links_;  // by rank
   std::optional<std::string> unreported_fault_;
   Wake wake_ = Wake::never;
@@ -248,8 +256,8 @@ namespace rdma::verbs {
 
 std::string library_problem() {
   return "this build has no verbs, because the headers of libibverbs were missing; install "
-         "libibverbs-dev (Debian, Ubuntu) or rdma-core-devel (Red Hat), then reinstall ssp-coll "
-         "with pip's --no-cache-dir";
+         "libibverbs-dev (Debian, Ubuntu) or rdma-core-devel (Red Hat), then run scripts/setup "
+         "again, or reinstall ssp-coll with pip's --no-cache-dir";
 }
 
 std::shared_ptr<Transport> open_transport(Config) { throw TransportError(library_problem()); }

@@ -36,9 +36,10 @@ struct Immediate {
   }
 };
 
-// Each side sends one hello, and `ready` once its queue pairs can receive. A failure is followed
-// by its reason.
-enum class Setup : char { hello = 'H', ready = 'R', failure = 'X' };
+// Each side sends one hello, and `ready` once its queue pairs can receive. After an interruption
+// both do that again for new queue pairs, with `resume` for the hello. A failure is followed by
+// its reason.
+enum class Setup : char { hello = 'H', resume = 'A', ready = 'R', failure = 'X' };
 
 struct PortAddress {
   uint8_t gid[16];
@@ -58,6 +59,11 @@ struct Hello {
   uint32_t ring_keys[kMaxRails];
   PortAddress ports[kMaxRails];
   uint32_t queue_pair_numbers[kMaxLanes];
+};
+
+struct Resume {
+  Hello hello;
+  uint32_t immediates[kMaxLanes];  // how many each lane in use has ever received
 };
 
 }  // namespace rdma::verbs

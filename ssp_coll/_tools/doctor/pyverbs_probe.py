@@ -1,4 +1,4 @@
-"""An RDMA write from a port to itself, made with pyverbs alone: DEVICE PORT GID_INDEX.
+"""An RDMA write from a port to itself, made with pyverbs alone: DEVICE PORT GID_INDEX PKEY_INDEX.
 
 It imports nothing of this project, so the system's interpreter can run it.
 """
@@ -39,10 +39,13 @@ class Endpoint:
         queues = {"scq": self.completions, "rcq": self.completions, "cap": QPCap(16, 16)}
         self.queue_pair = QP(self.domain, QPInitAttr(qp_type=RELIABLE, sq_sig_all=1, **queues))
 
-    def connect(self, gid: str, lid: int, number: int, first_packet: int = 0) -> None:
+    def connect(
+        self, gid: str, lid: int, number: int, first_packet: int = 0, pkey_index: int = 0
+    ) -> None:
         route = GlobalRoute(dgid=GID(gid), sgid_index=self.gid_index)
         wanted = QPAttr(port_num=self.port, path_mtu=self.port_attributes.active_mtu)
         wanted.ah_attr = AHAttr(dlid=lid, is_global=1, port_num=self.port, gr=route)
+        wanted.pkey_index = pkey_index
         wanted.qp_access_flags = LOCAL_AND_REMOTE_WRITE
         wanted.dest_qp_num, wanted.rq_psn = number, first_packet
         wanted.timeout, wanted.retry_cnt, wanted.rnr_retry = 16, 6, 6
@@ -70,11 +73,16 @@ class Endpoint:
         sys.exit(f"no completion in {PATIENCE_SECONDS} s")
 
 
-def main(device: str, port: str, gid_index: str) -> None:
+def main(device: str, port: str, gid_index: str, pkey_index: str) -> None:
     message = bytes(range(256)) * 64
     ends = [Endpoint(device, int(port), int(gid_index), len(message)) for _ in range(2)]
     for end, other in zip(ends, reversed(ends)):  # noqa: B905 (the system's Python may be older)
-        end.connect(other.gid, other.port_attributes.lid, other.queue_pair.qp_num)
+        end.connect(
+            other.gid,
+            other.port_attributes.lid,
+            other.queue_pair.qp_num,
+            pkey_index=int(pkey_index),
+        )
     writer, reader = ends
     writer.write(message, reader.memory.buf, reader.memory.rkey)
     if reader.memory.read(len(message), 0) != message:

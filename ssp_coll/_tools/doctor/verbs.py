@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import socket
 import sys
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 
 import rdma
@@ -48,7 +50,19 @@ def check_verbs(options: VerbsOptions, sysfs: Path) -> tuple[list[Finding], str]
         obstacle, failure = "verbs cannot be opened", error.reason
     except (rdma.ResourceError, rdma.TransportError, SspError) as error:
         failure = str(error)
-    return diagnose(rails[0], failure, _write_with_pyverbs(rails[0])), obstacle
+    findings = diagnose(rails[0], failure, _write_with_pyverbs(rails[0]))
+    return [*check_partitions(rails), *findings], obstacle
+
+
+def check_partitions(rails: Sequence[Rail]) -> Iterator[Finding]:
+    for rail in rails:
+        if not rail.pkey.is_full_member:
+            summary = (
+                f"{rail.port} is only a limited member of partition {rail.pkey.partition:#06x}, "
+                "and two such ports cannot talk"
+            )
+            fix = "have the subnet manager make it a full member, or set SSP_IB_PKEY"
+            yield Finding("partition", "warning", summary, fix, asdict(rail.pkey))
 
 
 def diagnose(rail: Rail, our_failure: str, pyverbs_failure: str | None) -> list[Finding]:
@@ -79,7 +93,7 @@ def _write_with_pyverbs(rail: Rail) -> str | None:
     python = find_pyverbs()
     if not python:
         return None
-    where = rail.port.device, str(rail.port.number), str(rail.gid.index)
+    where = rail.port.device, str(rail.port.number), str(rail.gid.index), str(rail.pkey.index)
     works, said = run_program(python, str(PYVERBS_PROBE), *where)
     return "" if works else said
 

@@ -46,6 +46,9 @@ def _test_links(job: _bootstrap.Job, settings: Settings) -> tuple[list[LinkResul
     if reason := connection.fallback_reason:
         fix = "repair what that host's section names"
         findings.append(Finding("transport", "warning", f"auto falls back to tcp: {reason}", fix))
+    if connection.network_warning:
+        summary, _, fix = connection.network_warning.rpartition(". ")
+        findings.append(Finding("network", "warning", summary, fix))
     return links, findings
 
 
