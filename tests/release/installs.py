@@ -27,6 +27,25 @@ def find_python(version):
     pytest.skip(f"Python {version} is neither on PATH nor in pyenv")
 
 
+def conda_python(folder):
+    """conda-forge's build of this interpreter's version, which is made for an old C library."""
+    if not shutil.which("micromamba"):
+        pytest.skip("micromamba is not on PATH")
+    python = "python={}.{}".format(*sys.version_info)
+    run(
+        "micromamba",
+        "create",
+        "-yq",
+        "-p",
+        folder,
+        "--override-channels",
+        "-c",
+        "conda-forge",
+        python,
+    )
+    return folder / "bin/python"
+
+
 def without_verbs_headers():
     """A command prefix under which the compiler cannot find them."""
     if not VERBS_HEADERS.exists():

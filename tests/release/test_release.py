@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from release.installs import ROOT, Install, find_python, run, without_verbs_headers
+from release.installs import ROOT, Install, conda_python, find_python, run, without_verbs_headers
 from support.manual_job import rank_environments
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800)]
@@ -49,6 +49,14 @@ def wheel(sdist, tmp_path_factory):
 @pytest.fixture(scope="module")
 def from_wheel(wheel, tmp_path_factory):
     install = Install(tmp_path_factory.mktemp("from-wheel"))
+    install.pip("install", f"{wheel}[mf,mpich]")
+    return install
+
+
+@pytest.fixture(scope="module")
+def on_conda(wheel, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("conda")
+    install = Install(folder, conda_python(folder / "conda"))
     install.pip("install", f"{wheel}[mf,mpich]")
     return install
 
@@ -100,7 +108,15 @@ def test_the_wheel_has_the_packages_and_nothing_else(wheel):
         assert {module.partition(".")[0] + ".pyi", f"{Path(module).parent}/py.typed"} <= names
 
 
-@on_installs("from_wheel", "newest_from_git")
+def test_the_local_launcher_runs_on_conda(on_conda):
+    (on_conda.folder / "sum.py").write_text("import ssp_coll as s; print(s.weak_allreduce(1, 'x'))")
+    assert sorted(on_conda.run("ssp-run", "-n", 2, "sum.py").stdout.splitlines()) == [
+        "[0] 2",
+        "[1] 2",
+    ]
+
+
+@on_installs("from_wheel", "on_conda", "newest_from_git")
 def test_mf_compare_runs(install):
     install.run("ssp-run", "mf", "compare", "-n", 2, "--epochs", 2, "--out", "report")
     runs = json.loads((install.folder / "report/results.json").read_text())["runs"]
@@ -169,9 +185,8 @@ def test_peers_learn_a_ranks_exit_status(install):
 def test_the_api_and_the_guarantees_hold(install):
     shutil.copytree(ROOT / "tests", install.folder / "tests")
     shutil.copy(ROOT / "pyproject.toml", install.folder)
-    install.run(
-        "pytest", "tests/api", "-m", "not cluster and not verbs and not gpu", "-k", "not mpi"
-    )
+    tests = "tests/api", "tests/launch/test_endings.py"  # The latter depend on Python's version.
+    install.run("pytest", *tests, "-m", "not cluster and not verbs and not gpu", "-k", "not mpi")
     script = (
         "tests/support/check_guarantees.py",
         "--staleness",
