@@ -10,7 +10,4 @@
 #SBATCH --propagate=NONE
 set -euo pipefail
 
-# Some releases of Slurm do not pass --cpus-per-task on to srun.
-export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
-
 exec ssp-run -n "$SLURM_NTASKS" "$@"

@@ -13,6 +13,7 @@ from typing import Any
 
 import click
 
+from ssp_coll._common.log import show_log
 from ssp_coll._common.settings import TRANSPORTS, load_settings
 from ssp_coll._errors import SspError, UsageError
 from ssp_coll._launchers import LAUNCHERS, LaunchOptions, choose_launcher
@@ -21,7 +22,7 @@ from ssp_coll._launchers.screen import open_standard_streams
 
 __all__ = ["LaunchOptions", "launch", "launch_options"]
 
-_OUTER_JOB = ("SSP_RANK", "SSP_WORLD_SIZE", "SSP_RUN_LOG", "SSP_RUN_RANK", "SSP_RUN_SIZE")
+_OUTER_JOB = ("RANK", "SSP_RANK", "SSP_WORLD_SIZE", "SSP_RUN_LOG", "SSP_RUN_RANK", "SSP_RUN_SIZE")
 
 
 def launch(
@@ -32,11 +33,23 @@ def launch(
     env: Mapping[str, str] | None = None,
     tag_stdout: bool = True,
 ) -> int:
-    """Runs this interpreter with `argv` as every rank of a job, and returns the job's status.
+    """Runs this interpreter with `argv` as every rank of a job, and waits for the job to end.
 
-    That is 0, the status of the rank that failed first, or 128 plus a signal's number (130 after
-    Ctrl-C). `env` is added to the ranks' environment. `needs_mpi` makes them MPI's COMM_WORLD.
-    Without `tag_stdout`, only lines on standard error begin with their rank.
+    Args:
+        argv: What would follow `python`: a script, `-m MODULE` or `-c CODE`, and its arguments.
+        options: How many ranks to start, where and how.
+        needs_mpi: Whether the ranks must be MPI's COMM_WORLD.
+        env: Variables to add to the ranks' environment.
+        tag_stdout: Whether lines on standard output begin with their rank, as those on standard
+            error always do.
+
+    Returns:
+        0, the status of the rank that failed first, 128 plus the number of the signal that ended
+        the job (130 after Ctrl-C), or 1 if its output could not be written.
+
+    Raises:
+        UsageError: E107, if a setting or path is bad, or the launcher is missing. Nothing started.
+        ResourceError: If this host has too few processes or descriptors left for the ranks.
     """
     open_standard_streams()
     inherited = {name: value for name, value in os.environ.items() if name not in _OUTER_JOB}
@@ -44,6 +57,8 @@ def launch(
     if options.ranks > 1 and "OMP_NUM_THREADS" not in inherited:
         added.setdefault("OMP_NUM_THREADS", "1")
     settings = load_settings(inherited | added)
+    if settings.log:
+        show_log(settings.log)
     if settings.topology:
         from ssp_coll._plans.topology import load_topology
 
@@ -129,12 +144,22 @@ _OPTIONS = (
         metavar="DIR",
         help="Write one timeline of all ranks there.",
     ),
+    click.option(
+        "--grace", type=float, metavar="SECONDS", help="The ranks' time from SIGTERM to SIGKILL."
+    ),
     click.option("--dry-run", is_flag=True, help="Print the command and start nothing."),
 )
 
 
 def launch_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Gives a click command the options of `ssp-run`, as its argument `launch_options`."""
+    """A decorator that gives a click command the options of `ssp-run`.
+
+    Args:
+        function: The command's function. It gets a `LaunchOptions` as `launch_options`.
+
+    Returns:
+        The function to put under `click.command`. Calling it raises what `LaunchOptions` does.
+    """
 
     @functools.wraps(function)
     def command(*args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,7 @@ from ssp_coll._bootstrap import mpi, network, origin
 from ssp_coll._bootstrap.mesh import MeshBuilder, stalled
 from ssp_coll._bootstrap.messages import MessageSocket, Peers
 from ssp_coll._bootstrap.mpi import abort_mpi_at_exit
+from ssp_coll._common.log import log
 from ssp_coll._common.settings import Settings
 from ssp_coll._errors import ResourceError, SspError, TransportError
 
@@ -78,6 +79,9 @@ def join(mpi_comm: Any, *, timeout: float, settings: Settings) -> Job:
     if rendezvous.size == 1:
         return Job(0, (0,), (socket.gethostname(),), {}, timeout)
 
+    log.info(
+        "rank %d of %d meets the others through %s", rendezvous.rank, rendezvous.size, rendezvous
+    )
     launcher.claim()
     network.allow_descriptors(rendezvous.size)
     try:

@@ -14,10 +14,10 @@ import errno
 import hmac
 import os
 import socket
-import time
 from collections.abc import Generator, Sequence
 
 from ssp_coll._bootstrap.messages import MessageSocket
+from ssp_coll._common.clock import AwakeClock
 from ssp_coll._errors import PeerLostError
 
 MAGIC = b"ssp-coll"
@@ -28,6 +28,7 @@ _REFUSAL = bytes(_PROOF_BYTES)
 MAX_STRANGERS = 128
 _NEXT_ADDRESS_SECONDS = 0.25
 _RETRY_SECONDS = 0.1
+_SILENCE_SECONDS = 2.0  # Doubled after each attempt that it ends.
 
 # Yields how many bytes it needs next, and is sent those bytes.
 _Steps = Generator[int, bytes, None]
@@ -69,7 +70,7 @@ class _Handshake:
     def __init__(self, link: MessageSocket, steps: _Steps) -> None:
         link.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.link = link
-        self.proved = False
+        self.heard = self.proved = False
         self._steps = steps
         self._needed = next(steps)
 
@@ -77,6 +78,7 @@ class _Handshake:
         """Raises OSError if the other end fails."""
         try:
             while (data := self.link.read(self._needed)) is not None:
+                self.heard = True
                 self._needed = self._steps.send(data)
         except StopIteration:
             self.proved = True
@@ -114,7 +116,9 @@ class Listener:
             if caller.link.messages:
                 admitted.append(self._callers.pop(sock).link)
         if self._socket in readable:
-            self._accept()
+            for _ in range(self._room):  # More would only push out callers that had no turn.
+                if not self._accept():
+                    break
         return admitted
 
     def close(self) -> None:
@@ -122,18 +126,19 @@ class Listener:
             sock.close()
         self._callers.clear()
 
-    def _accept(self) -> None:
+    def _accept(self) -> bool:
         try:
             sock, _ = self._socket.accept()
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE) and not self._drop_oldest_stranger():
                 raise
-            return
+            return False
         sock.setblocking(False)
         link = MessageSocket(sock)
         self._callers[sock] = _Handshake(link, _listener_steps(link, self._secret, self._rank))
         if len(self._callers) > self._room:
             self._drop_oldest_stranger()
+        return True
 
     def _drop_oldest_stranger(self) -> bool:
         oldest = next((sock for sock, caller in self._callers.items() if not caller.proved), None)
@@ -147,7 +152,11 @@ class Listener:
 
 
 class Dialer:
-    """Tries a peer's addresses until one answers. One that hangs does not hold up the next."""
+    """Tries a peer's addresses until one answers. One that hangs does not hold up the next.
+
+    A silent attempt is made anew: when a listener's backlog overflows, a caller can be left with a
+    connection that the other end has forgotten.
+    """
 
     def __init__(
         self, peer: int, addresses: Sequence[str], port: int, secret: bytes, rank: int
@@ -155,8 +164,10 @@ class Dialer:
         self._peer, self._port, self._secret, self._rank = peer, port, secret, rank
         self._attempts: dict[str, _Handshake] = {}
         self._outcomes = dict.fromkeys(addresses, "no answer")
-        now = time.monotonic()
-        self._due = {host: now + i * _NEXT_ADDRESS_SECONDS for i, host in enumerate(addresses)}
+        self._clock = AwakeClock()
+        self._due = {host: i * _NEXT_ADDRESS_SECONDS for i, host in enumerate(addresses)}
+        """When to dial each address, unless an attempt has been answered by then."""
+        self._silence = dict.fromkeys(addresses, _SILENCE_SECONDS)
         self.secret_refused = False
 
     def sockets(self) -> list[socket.socket]:
@@ -164,6 +175,7 @@ class Dialer:
 
     def advance(self, readable: set[socket.socket]) -> MessageSocket | None:
         """The proved link, once there is one."""
+        now = self._clock.now()
         for host, outcome in list(self._outcomes.items()):
             try:
                 if attempt := self._attempts.get(host):
@@ -173,16 +185,19 @@ class Dialer:
                         del self._attempts[host]
                         self.close()
                         return attempt.link
-                elif time.monotonic() >= self._due[host]:
+                if now >= self._due[host] and not (attempt and attempt.heard):
+                    if attempt:
+                        self._hang_up(host)
+                        self._silence[host] *= 2
+                    self._due[host] = now + self._silence[host]
                     self._connect(host)
             except OSError as error:
                 if error.errno in (errno.EMFILE, errno.ENFILE):
                     raise
                 self.secret_refused |= isinstance(error, _WrongSecret)
                 self._outcomes[host] = error.strerror or outcome
-                self._due[host] = time.monotonic() + _RETRY_SECONDS
-                if failed := self._attempts.pop(host, None):
-                    failed.link.sock.close()
+                self._due[host] = now + _RETRY_SECONDS
+                self._hang_up(host)
         return None
 
     def describe(self) -> str:
@@ -193,10 +208,13 @@ class Dialer:
             sock.close()
         self._attempts.clear()
 
+    def _hang_up(self, host: str) -> None:
+        if attempt := self._attempts.pop(host, None):
+            attempt.link.sock.close()
+
     def _connect(self, host: str) -> None:
-        family, kind, _, _, address = socket.getaddrinfo(host, self._port, type=socket.SOCK_STREAM)[
-            0
-        ]
+        found = socket.getaddrinfo(host, self._port, type=socket.SOCK_STREAM)
+        family, kind, _, _, address = found[0]
         link = MessageSocket(socket.socket(family, kind | socket.SOCK_NONBLOCK), self._peer)
         self._attempts[host] = _Handshake(link, _caller_steps(link, self._secret, self._rank))
         # The kernel may pick the very port that rank 0 is about to bind.

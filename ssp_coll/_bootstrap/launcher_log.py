@@ -5,14 +5,16 @@ Nothing is left of it when they are gone, and only they have its descriptor.
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
 import json
 import os
 from typing import Any
 
-from ssp_coll._errors import UsageError
+from ssp_coll._errors import ResourceError, UsageError
 
 VARIABLE = "SSP_RUN_LOG"
+_MFD_CLOEXEC = 1
 
 
 class LauncherLog:
@@ -21,7 +23,10 @@ class LauncherLog:
 
     @classmethod
     def create(cls) -> LauncherLog:
-        descriptor = os.memfd_create("ssp-run")
+        # Through ctypes, since conda-forge's Python has no os.memfd_create.
+        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"ssp-run", _MFD_CLOEXEC)
+        if descriptor < 0:
+            raise ResourceError(f"Cannot make a file in memory: {os.strerror(ctypes.get_errno())}")
         fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
         return cls(descriptor)
 

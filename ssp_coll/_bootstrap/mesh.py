@@ -4,11 +4,15 @@
 2. Each rank listens (on loopback if the host map shows one host). Rank 0 passes addresses round.
 3. Each rank calls the ranks below it, closes its listener and says so. Rank 0 says go.
 
+A rank whose first call came in on one of rank 0's slower networks also calls rank 0 anew in step 3,
+and if that is answered, the new link takes the first one's place after the go.
+
 Until then everyone reads all its links, and a rank that gives up says why on each of them.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import time
@@ -20,12 +24,15 @@ from ssp_coll._bootstrap.build import wire_version
 from ssp_coll._bootstrap.handshake import Dialer, Listener
 from ssp_coll._bootstrap.messages import MessageSocket, Peers, say_farewell, wait
 from ssp_coll._bootstrap.rendezvous import Contact, Rendezvous, never_joined
+from ssp_coll._common.clock import AwakeClock
+from ssp_coll._common.log import log
 from ssp_coll._common.wording import list_ranks
 from ssp_coll._errors import CollectiveTimeout, MismatchError, PeerLostError, SspError
 
 _TICK_SECONDS = 0.05
 # A rank that waits at second hand waits this much longer, so that the one who knows speaks first.
 _GRACE_SECONDS = 1.0
+_SECOND_CALL_SECONDS = 2.0
 # How long rank 0 stays to tell ranks that are still starting why the job is off.
 _LINGER_SECONDS = {"E111": 5.0, "E201": 1.0}
 
@@ -44,6 +51,9 @@ class MeshBuilder:
         self._peers = Peers()
         self._listener: Listener | None = None
         self._dialers: dict[int, Dialer] = {}
+        self._second_calls = Peers()
+        self._invited: list[int] = []
+        """The ranks that rank 0 has asked for a second call."""
         self._duplicates: list[MessageSocket] = []
         self._largest_size = self._size
         self._host_map = HostMap([], [])
@@ -64,7 +74,7 @@ class MeshBuilder:
         except BaseException as error:
             if isinstance(error, SspError):
                 self._give_up(error)
-            for link in self._peers.values():
+            for link in (*self._peers.values(), *self._second_calls.values()):
                 link.sock.close()
             raise
         finally:
@@ -72,6 +82,12 @@ class MeshBuilder:
             for dialer in self._dialers.values():
                 dialer.close()
             self._rendezvous.close()
+        for rank, link in self._second_calls.items():
+            self._peers[rank].sock.close()
+            self._peers[rank] = link
+        for rank, link in sorted(self._peers.items()):
+            with contextlib.suppress(OSError):  # It may have gone already.
+                log.debug("rank %d is at %s", rank, network.ip_of(link.sock.getpeername()))
         return self._host_map, {rank: self._peers[rank].sock for rank in sorted(self._peers)}
 
     def _chair(self) -> None:
@@ -86,41 +102,69 @@ class MeshBuilder:
         hosts = [index.setdefault(hello["host"], len(index)) for hello in hellos]
         self._host_map = HostMap(hosts, [hello["name"] for hello in hellos])
         self._peers.send(self._host_map)
-        self._peers.send([None, *self._gather(0, self._too_slow)])
-        self._gather(2, self._too_slow)
+        own = self._invite_second_calls(os.fsencode(contact.secret))
+        self._peers.send([own, *self._gather(0, self._too_slow)])
+        called_again = self._gather(2 * _GRACE_SECONDS + _SECOND_CALL_SECONDS, self._too_slow)
+        expected = {rank for rank, called in enumerate(called_again, 1) if called}
+        if not self._run_until(lambda: expected <= self._second_calls.keys(), self._timeout):
+            raise self._too_slow(sorted(expected - self._second_calls.keys()))
+        self._close_listener()
         self._peers.send("go")
         self._peers.settle(self._timeout, self._too_slow, expect_message=False)
+
+    def _invite_second_calls(self, secret: bytes) -> list[Any] | None:
+        """Where to call, and who should. SSP_RENDEZVOUS mostly names the management network."""
+        called_at = {
+            rank: network.ip_of(link.sock.getsockname())
+            for rank, link in self._peers.items()
+            if self._host_map.hosts[rank]
+        }
+        slow = {ip for ip in {*called_at.values()} if network.has_better_address(ip, self._ifname)}
+        self._invited = [rank for rank, ip in called_at.items() if ip in slow]
+        if not self._invited:
+            return None
+        listener, addresses = network.open_listener(one_host=False, ifname=self._ifname)
+        self._listener = Listener(listener, secret, 0, self._size)
+        return [addresses, listener.getsockname()[1], self._invited]
 
     def _attend(self) -> None:
         secret = self._call_chair()
         self._host_map = HostMap(*self._hear_chair())
         listener, addresses = network.open_listener(
-            one_host=not any(self._host_map.hosts), ifname=self._ifname
+            one_host=not any(self._host_map.hosts),
+            ifname=self._ifname,
+            known_to_work=network.ip_of(self._peers[0].sock.getsockname()),
         )
         self._listener = Listener(listener, secret, self._rank, self._size)
-        known_to_work = self._peers[0].sock.getsockname()[0]
-        addresses.sort(key=lambda address: address != known_to_work)
         self._peers[0].send([addresses, listener.getsockname()[1]])
         contacts = self._hear_chair()
 
-        for peer in range(1, self._rank):
-            theirs, port = contacts[peer]
+        invited = contacts[0] and self._rank in contacts[0][2]
+        for peer in range(0 if invited else 1, self._rank):
+            theirs, port = contacts[peer][:2]
             if self._host_map.hosts[peer] != self._host_map.hosts[self._rank]:
                 # An address that both hosts have, such as Docker's bridge, leads back here.
                 theirs = [address for address in theirs if address not in addresses] or theirs
             self._dialers[peer] = Dialer(peer, theirs, port, secret, self._rank)
-        if not self._run_until(lambda: not self._dialers, self._timeout):
-            raise self._unreachable(min(self._dialers))
+        if not self._run_until(lambda: self._dialers.keys() <= {0}, self._timeout):
+            raise self._unreachable(min(self._dialers.keys() - {0}))
+        if not self._run_until(lambda: not self._dialers, _SECOND_CALL_SECONDS):
+            dialer = self._dialers.pop(0)
+            log.info(
+                "keeping the first link to rank 0, for want of a better (%s)", dialer.describe()
+            )
+            dialer.close()
         if not self._run_until(lambda: not self._absent(), self._timeout + _GRACE_SECONDS):
             raise self._too_slow(self._absent())
         self._close_listener()
         # Others may get the word first and go on, so from here only rank 0's link is read.
-        patience = self._timeout + 3 * _GRACE_SECONDS
-        Peers({0: self._peers[0]}).exchange("connected", patience, self._too_slow)
+        patience = self._timeout + 3 * _GRACE_SECONDS + _SECOND_CALL_SECONDS
+        Peers({0: self._peers[0]}).exchange(0 in self._second_calls, patience, self._too_slow)
 
     def _call_chair(self) -> bytes:
         """Returns the job's secret."""
-        began = next_look = time.monotonic()
+        clock = AwakeClock()
+        next_look = looking = 0.0
         contact: Contact | None = None
         while 0 not in self._peers:
             dialer = self._dialers.get(0)
@@ -131,8 +175,8 @@ class MeshBuilder:
                     ranks=[0, self._rank],
                     fix="Give all ranks one SSP_SECRET, and each job its own SSP_RENDEZVOUS.",
                 )
-            now = time.monotonic()
-            if now - began > self._timeout:
+            now = clock.now() + looking
+            if now > self._timeout:
                 if dialer:
                     raise never_joined([0], self._timeout, dialer.describe())
                 raise self._rendezvous.no_contact(self._timeout)
@@ -140,7 +184,10 @@ class MeshBuilder:
             # ever less often: it costs a file server or a name server something.
             latest = None
             if now >= next_look:
-                latest, next_look = self._rendezvous.look_up(), now + min((now - began) / 20, 2)
+                began = time.monotonic()
+                latest, next_look = self._rendezvous.look_up(), now + min(now / 20, 2)
+                # The clock would take a name server's long silence for a suspension.
+                looking = now + time.monotonic() - began - clock.now()
             if latest and (not contact or latest[1:] != contact[1:]):
                 if dialer:
                     dialer.close()
@@ -162,20 +209,20 @@ class MeshBuilder:
             raise self._too_slow([0])
         return messages.popleft()
 
-    def _gather(self, graces: int, too_slow: Callable[[list[int]], SspError]) -> list[Any]:
+    def _gather(self, grace: float, too_slow: Callable[[list[int]], SspError]) -> list[Any]:
         others = range(1, self._size)
 
         def late() -> list[int]:
             return [r for r in others if r not in self._peers or not self._peers[r].messages]
 
-        if not self._run_until(lambda: not late(), self._timeout + graces * _GRACE_SECONDS):
+        if not self._run_until(lambda: not late(), self._timeout + grace):
             raise too_slow(late())
         return [self._peers[rank].messages.popleft() for rank in others]
 
     def _run_until(self, done: Callable[[], bool], seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
+        clock = AwakeClock()
         while not done():
-            if time.monotonic() > deadline:
+            if clock.now() > seconds:
                 return False
             self._turn()
         return True
@@ -197,12 +244,13 @@ class MeshBuilder:
         for peer, dialer in list(self._dialers.items()):
             if answered := dialer.advance(readable):
                 del self._dialers[peer]
-                self._peers[peer] = answered
+                (self._second_calls if peer in self._peers else self._peers)[peer] = answered
                 answered.send(self._hello)
 
     def _let_in(self, links: list[MessageSocket]) -> None:
         for link in links:
-            if link.rank == self._rank or self._peers.setdefault(link.rank, link) is not link:
+            known = self._second_calls if link.rank in self._invited else self._peers
+            if link.rank == self._rank or known.setdefault(link.rank, link) is not link:
                 self._duplicates.append(link)
             self._largest_size = max(self._largest_size, link.messages[0]["size"])
         for link in links:

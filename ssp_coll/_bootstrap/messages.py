@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ssp_coll import _errors
+from ssp_coll._common.clock import AwakeClock
 from ssp_coll._errors import PeerLostError, SspError, TransportError, UsageError
 from ssp_coll._errors.catalogue import CATALOGUE
 
 _HEADER_BYTES = 4
 _MAX_MESSAGE_BYTES = 64 << 20
 _FAREWELL_SECONDS = 0.5
+_LONGEST_SLEEP_SECONDS = 0.25  # An AwakeClock must be read regularly.
 
 
 def describe_error(error: SspError) -> dict[str, Any]:
@@ -119,7 +121,7 @@ def wait(
     for fd in reading.keys() | writing.keys():
         poller.register(fd, select.POLLIN * (fd in reading) | select.POLLOUT * (fd in writing))
     readable = set()
-    for fd, events in poller.poll(1000 * min(max(seconds, 0), 1)):
+    for fd, events in poller.poll(1000 * min(max(seconds, 0), _LONGEST_SLEEP_SECONDS)):
         if fd in writing:
             writing[fd].write()
         if fd in reading and events != select.POLLOUT:
@@ -147,12 +149,12 @@ class Peers(dict[int, MessageSocket]):
         self, timeout: float, too_slow: Callable[[list[int]], SspError], *, expect_message: bool
     ) -> None:
         """Waits until everything is sent and, if asked, every link holds a message."""
-        deadline = time.monotonic() + timeout
+        clock = AwakeClock()
         while True:
             silent = [link for link in self.values() if expect_message and not link.messages]
             if not (late := silent or [link for link in self.values() if link.unsent]):
                 return
-            remaining = deadline - time.monotonic()
+            remaining = timeout - clock.now()
             readable = wait((link.sock for link in silent), self.values(), remaining)
             if remaining < 0 and not readable:
                 raise too_slow(sorted(link.rank for link in late))

@@ -13,6 +13,7 @@ from typing import Any
 from ssp_coll._bootstrap import network
 from ssp_coll._bootstrap.messages import describe_error, rebuild_error
 from ssp_coll._bootstrap.rendezvous import Contact, Rendezvous, never_joined
+from ssp_coll._common.clock import AwakeClock
 from ssp_coll._errors import CollectiveTimeout, MismatchError, SspError, UsageError
 
 # Point to point, since a collective cannot tell who is missing. Every MPI allows this tag.
@@ -74,16 +75,15 @@ def _start_mpi(timeout: float) -> Any:
     from mpi4py import MPI
 
     if not MPI.Is_initialized():
-        watchdog = threading.Timer(min(timeout, threading.TIMEOUT_MAX), _give_up, [timeout])
-        watchdog.daemon = True
-        watchdog.start()
+        returned = threading.Event()
+        threading.Thread(target=_watch_mpi_init, args=[returned, timeout], daemon=True).start()
         try:
             # Through ctypes, since mpi4py would hold the GIL and so stop the watchdog.
             level = getattr(MPI, f"THREAD_{mpi4py.rc.thread_level.upper()}")
             provided = ctypes.byref(ctypes.c_int())
             status = ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, level, provided)
         finally:
-            watchdog.cancel()
+            returned.set()
         if status:
             raise RuntimeError(f"MPI_Init_thread returned {status}")
         for comm in (MPI.COMM_SELF, MPI.COMM_WORLD):
@@ -91,8 +91,12 @@ def _start_mpi(timeout: float) -> Any:
     return MPI
 
 
-def _give_up(timeout: float) -> None:
+def _watch_mpi_init(returned: threading.Event, timeout: float) -> None:
     """Nothing can interrupt MPI_Init, so the error cannot be raised."""
+    clock = AwakeClock()
+    while clock.now() < timeout:
+        if returned.wait(0.1):
+            return
     error = CollectiveTimeout(
         f"MPI_Init did not return within {timeout:g} s, so some rank never reached init()",
         code="E211",
@@ -109,6 +113,9 @@ class _MpiRendezvous(Rendezvous):
         self._mpi, self._comm = mpi, comm
         self._contact: Contact | None = None
         self._awaiting_contact = list(range(1, self.size)) if self.rank == 0 else []
+
+    def __str__(self) -> str:
+        return "MPI messages"
 
     def prepare(self, timeout: float) -> None:
         here = network.host_identity()
@@ -148,7 +155,7 @@ class _MpiRendezvous(Rendezvous):
         self.check()
 
     def _receive(self, ranks: list[int], timeout: float) -> list[dict[str, Any]]:
-        deadline = time.monotonic() + timeout
+        clock = AwakeClock()
         received: dict[int, dict[str, Any]] = {}
         status = self._mpi.Status()
         pause = 0.0005
@@ -160,7 +167,7 @@ class _MpiRendezvous(Rendezvous):
                     received[rank] = json.loads(data)
             if len(received) == len(ranks):
                 return list(received.values())
-            if time.monotonic() > deadline:
+            if clock.now() > timeout:
                 raise never_joined([rank for rank in ranks if rank not in received], timeout)
             time.sleep(pause)
             pause = min(2 * pause, 0.02)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import resource
 import socket
 from pathlib import Path
 from typing import NamedTuple
 
 from ssp_coll._bootstrap.handshake import MAX_STRANGERS
+from ssp_coll._common.log import log
 from ssp_coll._errors import UsageError
 
 _IFF_UP, _IFF_LOOPBACK, _IFF_RUNNING = 0x1, 0x8, 0x40
 _HOST_ONLY_BRIDGES = ("docker", "virbr", "br-", "cni", "podman")
+_BACKLOG = 65535  # The kernel lowers it to its limit. socket.SOMAXCONN is 128 in some builds.
 _ADDRESS_BYTES = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}  # In a sockaddr.
 
 
@@ -21,6 +24,12 @@ class Address(NamedTuple):
     interface: str
     ip: str
     loopback: bool
+    megabits: int = 0
+    """The interface's speed, or 0 if it reports none."""
+
+    def __str__(self) -> str:
+        speed = f", {self.megabits / 1000:g} Gb/s" if self.megabits else ""
+        return f"{self.ip} ({self.interface}{speed})"
 
 
 class _IfAddrs(ctypes.Structure):
@@ -41,7 +50,7 @@ def host_identity() -> str:
         return socket.gethostname()
 
 
-def local_addresses() -> list[Address]:
+def local_addresses(sysfs: Path = Path("/sys")) -> list[Address]:
     """The addresses of running interfaces, without link-local IPv6 ones."""
     libc = ctypes.CDLL(None, use_errno=True)
     head = ctypes.c_void_p()
@@ -59,19 +68,31 @@ def local_addresses() -> list[Address]:
             if family == known:
                 ip = socket.inet_ntop(family, ctypes.string_at(entry.address, where.stop)[where])
                 if not ip.startswith("fe80:"):
-                    found.append(
-                        Address(entry.name.decode(), ip, bool(entry.flags & _IFF_LOOPBACK))
-                    )
+                    name, loopback = os.fsdecode(entry.name), bool(entry.flags & _IFF_LOOPBACK)
+                    found.append(Address(name, ip, loopback, _megabits(name, sysfs)))
     libc.freeifaddrs(head)
     return found
 
 
-def choose_addresses(addresses: list[Address], ifname: str | None) -> list[str]:
-    """What to offer other hosts, best first. `ifname` is the value of SSP_SOCKET_IFNAME."""
-    usable = sorted(
-        (address for address in addresses if not address.loopback),
-        key=lambda address: (address.interface.startswith(_HOST_ONLY_BRIDGES), ":" in address.ip),
-    )
+def _megabits(interface: str, sysfs: Path) -> int:
+    device = interface.partition(":")[0]  # An alias, such as eth0:1, has no folder.
+    try:
+        return max(int((sysfs / "class/net" / device / "speed").read_text()), 0)
+    except (OSError, ValueError):
+        return 0
+
+
+def choose_addresses(
+    addresses: list[Address], ifname: str | None, known_to_work: str = ""
+) -> list[Address]:
+    """What to offer other hosts, fastest first. `ifname` is the value of SSP_SOCKET_IFNAME."""
+
+    def order(address: Address) -> tuple[bool, int, bool, bool]:
+        untried = address.ip != known_to_work
+        host_only = untried and address.interface.startswith(_HOST_ONLY_BRIDGES)
+        return host_only, -address.megabits, untried, ":" in address.ip
+
+    usable = sorted((address for address in addresses if not address.loopback), key=order)
     if ifname is None:
         chosen = usable
     elif ifname.startswith("^"):
@@ -91,7 +112,7 @@ def choose_addresses(addresses: list[Address], ifname: str | None) -> list[str]:
             code="E107",
             fix="Set SSP_SOCKET_IFNAME to an interface that the other hosts can reach.",
         )
-    return [address.ip for address in (chosen[:1] if ifname else chosen)]
+    return chosen[:1] if ifname else chosen
 
 
 def listen(host: str | None, port: int = 0) -> socket.socket:
@@ -99,21 +120,42 @@ def listen(host: str | None, port: int = 0) -> socket.socket:
     both = host is None and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in (host or "") else socket.AF_INET
     listener = socket.create_server(
-        (host or "", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+        (host or "", port), family=family, backlog=_BACKLOG, dualstack_ipv6=both
     )
     listener.setblocking(False)
     return listener
 
 
-def open_listener(*, one_host: bool, ifname: str | None) -> tuple[socket.socket, list[str]]:
+def open_listener(
+    *, one_host: bool, ifname: str | None, known_to_work: str = ""
+) -> tuple[socket.socket, list[str]]:
     """A listener on a free port, and the addresses that lead to it."""
     if one_host:
+        log.info("listening on loopback, since all ranks are on this host")
         try:
             return listen("127.0.0.1"), ["127.0.0.1"]
         except OSError:
             return listen("::1"), ["::1"]
-    addresses = choose_addresses(local_addresses(), ifname)
+    chosen = choose_addresses(local_addresses(), ifname, known_to_work)
+    why = f"as SSP_SOCKET_IFNAME is {ifname}" if ifname else "fastest first"
+    log.info("offering other hosts %s, %s", ", ".join(map(str, chosen)), why)
+    addresses = [address.ip for address in chosen]
     return listen(addresses[0] if ifname else None), addresses
+
+
+def ip_of(socket_address: tuple[str, ...]) -> str:
+    """An IPv4 address in its own form, also if an IPv6 socket reported it."""
+    return socket_address[0].removeprefix("::ffff:")
+
+
+def has_better_address(ip: str, ifname: str | None) -> bool:
+    """Whether this host would rather be called at another of its addresses than `ip`."""
+    addresses = local_addresses()
+    used = next((each for each in addresses if each.ip == ip and not each.loopback), None)
+    try:
+        return used is not None and choose_addresses(addresses, ifname, ip)[0] != used
+    except UsageError:
+        return False
 
 
 def allow_descriptors(ranks: int) -> None:

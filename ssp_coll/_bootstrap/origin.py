@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -17,15 +18,19 @@ from ssp_coll._bootstrap.rendezvous import (
     Rendezvous,
     TorchStoreRendezvous,
 )
+from ssp_coll._common.log import log
 from ssp_coll._errors import UsageError
 
 _FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # The batch script, salloc's shell and the like.
+_SLURM_JOB = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
+_PARENT, _TERMINAL = 1, 4  # In `_status_of`.
 _CLAIM = "SSP_CLAIMED_BY"
 
 
 class Origin:
     """No launcher: a job of one rank."""
 
+    name = "no launcher"
     marks: tuple[str, ...] = ()
     """Variables that this launcher sets for each rank. The first shows its presence."""
     rank_variable = size_variable = ""
@@ -95,6 +100,7 @@ class Origin:
 
 
 class _ByHand(Origin):
+    name = "a start by hand"
     marks = rank_variable, size_variable = "SSP_RANK", "SSP_WORLD_SIZE"
 
     def present(self) -> bool:
@@ -102,30 +108,47 @@ class _ByHand(Origin):
 
 
 class _SspRun(Origin):
+    name = "ssp-run"
     marks = (launcher_log.VARIABLE,)
     rank_variable, size_variable = "SSP_RUN_RANK", "SSP_RUN_SIZE"
 
     def _meet(self, rank: int, size: int, generation: int) -> Rendezvous:
-        log = launcher_log.LauncherLog.inherit(self.environ[launcher_log.VARIABLE])
-        return LauncherLogRendezvous(rank, size, log, generation)
+        notes = launcher_log.LauncherLog.inherit(self.environ[launcher_log.VARIABLE])
+        return LauncherLogRendezvous(rank, size, notes, generation)
 
 
 class _TorchVariables(Origin):
     """The convention of torch.distributed, without torchrun. These are not lone jobs."""
 
-    marks = ("MASTER_ADDR", "RANK", "WORLD_SIZE")
-    rank_variable, size_variable = "RANK", "WORLD_SIZE"
+    name = "a spawner of PyTorch's kind"
+    marks = rank_variable, size_variable = "RANK", "WORLD_SIZE"
 
     def present(self) -> bool:
-        return all(self._values(*self.marks))
+        meant = any(self._values("MASTER_ADDR", "SSP_RENDEZVOUS")) or in_slurm_step(self.environ)
+        return meant and all(self._values(*self.marks))
+
+    def outnumbers(self, launcher: Origin) -> bool:
+        """Else the variables only repeat the launcher's, or are for a group inside its job."""
+        size = self.environ.get(self.size_variable, "")
+        return self.present() and size.isdecimal() and int(size) > (launcher.size() or math.inf)
+
+    def _meet_unaided(self, rank: int, size: int, generation: int) -> Rendezvous:
+        # The port tells apart the groups of one Slurm job, which may span its steps.
+        if not all(self._values("SLURM_JOB_ID", "MASTER_PORT")):
+            return super()._meet_unaided(rank, size, generation)
+        group = self._values(*_SLURM_JOB, "MASTER_ADDR", "MASTER_PORT", self.size_variable)
+        one_host = self.environ.get("SLURM_JOB_NUM_NODES") == "1"
+        return FileRendezvous(rank, size, self._key(generation, *group), one_host=one_host)
 
 
 class _Torchrun(Origin):
+    name = "torchrun"
     marks = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
     rank_variable, size_variable = "RANK", "WORLD_SIZE"
 
     def _meet_unaided(self, rank: int, size: int, generation: int) -> Rendezvous:
-        run = self._values("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT")
+        # Not the restart count: an agent counts only the failures of its own workers.
+        run = self._values("TORCHELASTIC_RUN_ID", "MASTER_PORT")
         if self.environ.get("LOCAL_WORLD_SIZE") == str(size):
             # RUN/attempt_N/RANK/error.json, where RUN is new for each torchrun.
             attempt = Path(self.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent
@@ -141,6 +164,7 @@ class _Torchrun(Origin):
 class _Srun(Origin):
     """Never through MPI: where PMI does not match, MPI_Init aborts or sees a job of one."""
 
+    name = "srun"
     marks = ("SLURM_STEP_ID", "SLURM_JOB_ID", "SLURM_PROCID")
     rank_variable, size_variable = "SLURM_PROCID", "SLURM_NTASKS"
 
@@ -150,17 +174,16 @@ class _Srun(Origin):
             self.size_variable = "SLURM_STEP_NUM_TASKS"
 
     def present(self) -> bool:
-        return in_slurm_step(self.environ)
+        return in_slurm_step(self.environ) and not _typed_in_sruns_shell(self.environ)
 
     def _meet_unaided(self, rank: int, size: int, generation: int) -> Rendezvous:
-        step = self._values(
-            "SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID"
-        )
+        step = self._values(*_SLURM_JOB, "SLURM_STEP_ID")
         one_host = self.environ.get("SLURM_STEP_NUM_NODES") == "1"
         return FileRendezvous(rank, size, self._key(generation, *step), one_host=one_host)
 
 
 class _Mpiexec(Origin):
+    name = "mpiexec"
     marks: tuple[str, ...] = ("PMI_RANK", "PMIX_RANK", "PMI_ID")
 
     def present(self) -> bool:
@@ -181,7 +204,6 @@ class _OwnMpiexec(_Mpiexec):
 
 
 _BY_PRECEDENCE: tuple[type[Origin], ...] = (_ByHand, _Torchrun, _SspRun, _OwnMpiexec, _Srun)
-_LAST_RESORTS = (_Mpiexec, _TorchVariables)
 
 
 def in_slurm_step(environ: Mapping[str, str]) -> bool:
@@ -193,11 +215,41 @@ def in_slurm_step(environ: Mapping[str, str]) -> bool:
 def find(environ: Mapping[str, str]) -> Origin:
     """The innermost launcher: the one whose variables the fewest ancestors share."""
     found = [origin for kind in _BY_PRECEDENCE if (origin := kind(environ)).present()]
-    if len(found) > 1:
-        ancestors = list(_ancestor_environments())
-        return min(found, key=lambda origin: _inherited_through(origin, ancestors))
-    found += [origin for kind in _LAST_RESORTS if (origin := kind(environ)).present()]
-    return found[0] if found else Origin(environ)
+    # In a step, these variables are those of srun's own PMI.
+    if not found and not in_slurm_step(environ) and (mpiexec := _Mpiexec(environ)).present():
+        found = [mpiexec]
+    chosen = _innermost(found) if found else Origin(environ)
+    spawner = _TorchVariables(environ)
+    if spawner.outnumbers(chosen) if found else spawner.present():
+        found.insert(0, spawner)
+        chosen = chosen if isinstance(chosen, _ByHand) else _innermost(found)
+
+    marks = [f"{mark}={environ[mark]}" for mark in chosen.marks if environ.get(mark)]
+    outer = "".join(f", inside {other.name}" for other in found if other is not chosen)
+    log.info("found %s (%s)%s", chosen.name, " ".join(marks) or "no variable names a rank", outer)
+    return chosen
+
+
+def _innermost(origins: list[Origin]) -> Origin:
+    """The first of those that are equally far in."""
+    ancestors = list(_ancestor_environments()) if len(origins) > 1 else []
+    return min(origins, key=lambda origin: _inherited_through(origin, ancestors))
+
+
+def _typed_in_sruns_shell(environ: Mapping[str, str]) -> bool:
+    """Whether this is a command in the shell of `srun --pty`, which no other task runs.
+
+    srun gives task 0 the terminal and a process group. Only an interactive shell makes more groups.
+    """
+    if "SLURM_PTY_PORT" not in environ or environ.get("SLURM_PROCID") != "0":
+        return False
+    has_terminal = _status_of(os.getpid())[_TERMINAL] != b"0"
+    return has_terminal and environ.get("SLURM_TASK_PID") != str(os.getpgrp())
+
+
+def _status_of(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat that follow the command's name."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
 def _is_multiprocessing_child() -> bool:
@@ -219,7 +271,7 @@ def _ancestor_environments() -> Iterator[dict[str, str]]:
     while pid > 1:
         try:
             entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
-            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+            pid = int(_status_of(pid)[_PARENT])
         except OSError:
             return
         yield dict(entry.partition("=")[::2] for entry in entries)

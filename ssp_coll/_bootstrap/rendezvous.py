@@ -111,6 +111,9 @@ class AddressRendezvous(Rendezvous):
         self._port, self._secret = int(port), secret
         self._unresolved = ""
 
+    def __str__(self) -> str:
+        return f"SSP_RENDEZVOUS, at {self._host} port {self._port}"
+
     def open(self, ifname: str | None) -> tuple[socket.socket, Contact]:
         try:
             listener = self._listen()
@@ -158,6 +161,9 @@ class LauncherLogRendezvous(Rendezvous):
         super().__init__(rank, size)
         self._log, self._generation = log, generation
 
+    def __str__(self) -> str:
+        return "the file in memory that ssp-run made"
+
     def publish(self, contact: Contact) -> None:
         self._log.post(generation=self._generation, contact=contact.encode())
 
@@ -196,6 +202,9 @@ class FileRendezvous(Rendezvous):
         else:
             directory = Path.home() / ".cache" / "ssp-coll"
         self._path = directory / f"{key}.json"
+
+    def __str__(self) -> str:
+        return f"the file {self._path}"
 
     def prepare(self, timeout: float) -> None:
         directory = self._path.parent
@@ -239,13 +248,19 @@ class FileRendezvous(Rendezvous):
 
 
 class TorchStoreRendezvous(Rendezvous):
-    """The key-value store that torchrun's agent already serves on MASTER_PORT."""
+    """The key-value store that torchrun's agent already serves on MASTER_PORT.
+
+    It outlives a restart, and holds the last attempt's contact until rank 0 replaces that.
+    """
 
     def __init__(self, rank: int, size: int, key: str, host: str, port: int, secret: str) -> None:
         super().__init__(rank, size, one_host=False)
         self._key, self._host, self._port = f"ssp-coll/{key}", host, port
         self._private_secret = secret  # Anyone who reaches the store can read the contact.
         self._store: Any = None
+
+    def __str__(self) -> str:
+        return f"torchrun's store at {self._host}:{self._port}"
 
     def prepare(self, timeout: float) -> None:
         from datetime import timedelta
@@ -256,6 +271,8 @@ class TorchStoreRendezvous(Rendezvous):
             self._store = TCPStore(self._host, self._port, timeout=timedelta(seconds=timeout))
 
     def open(self, ifname: str | None) -> tuple[socket.socket, Contact]:
+        # Agents can share a host, and must if they have met with nothing but loopback.
+        self.one_host = ifname == "lo" or all(each.loopback for each in network.local_addresses())
         listener, contact = super().open(ifname)
         return listener, contact._replace(secret=contact.secret + self._private_secret)
 
@@ -277,7 +294,6 @@ class TorchStoreRendezvous(Rendezvous):
             yield
         except RuntimeError as error:
             raise PeerLostError(
-                f"torchrun's store at {self._host}:{self._port} cannot be reached: "
-                + str(error).partition("\n")[0],
+                f"{self} cannot be reached: " + str(error).partition("\n")[0],
                 ranks=[0],
             ) from None

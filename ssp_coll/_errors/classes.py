@@ -109,6 +109,6 @@ class UnwaitedRequestWarning(SspWarning):
 
 
 class SlowTransportWarning(SspWarning):
-    """`auto` fell back to TCP although a host has an RDMA device."""
+    """`auto` fell back to TCP although a host has an RDMA device, or verbs to other ports."""
 
     __module__ = "ssp_coll"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ssp_coll._common.log import log
 from ssp_coll._errors import UsageError
 from ssp_coll._launchers.base import LAUNCHERS, Launcher, LaunchOptions
 from ssp_coll._launchers.local import Local
@@ -16,6 +17,14 @@ __all__ = ["LAUNCHERS", "LaunchOptions", "choose_launcher"]
 def choose_launcher(
     options: LaunchOptions, environ: Mapping[str, str], *, needs_mpi: bool
 ) -> type[Launcher]:
+    kind, why = _choose(options, environ, needs_mpi)
+    log.info("using the launcher %s, since %s", kind.__name__.lower(), why)
+    return kind
+
+
+def _choose(
+    options: LaunchOptions, environ: Mapping[str, str], needs_mpi: bool
+) -> tuple[type[Launcher], str]:
     if options.launcher == "local":
         if needs_mpi and options.ranks > 1:
             raise UsageError(
@@ -23,12 +32,14 @@ def choose_launcher(
                 code="E107",
                 fix="Leave out --launcher, or use mpiexec or srun.",
             )
-        return Local
-    if options.launcher == "srun":
-        return Srun
-    if options.launcher == "mpiexec" or options.hosts or options.hostfile:
-        return Mpiexec
+        return Local, "--launcher says so"
+    if options.launcher != "auto":
+        return Srun if options.launcher == "srun" else Mpiexec, "--launcher says so"
+    if options.hosts or options.hostfile:
+        return Mpiexec, "hosts are given"
     # An mpiexec always matches its MPI and reads the allocation; srun's PMI may not match.
     if owns_allocation(environ) and not (needs_mpi and find_mpiexec(environ)):
-        return Srun
-    return Mpiexec if needs_mpi else Local
+        return Srun, f"this is Slurm's job {environ['SLURM_JOB_ID']}"
+    if needs_mpi:
+        return Mpiexec, "the command needs MPI"
+    return Local, "there are no hosts and no allocation of its own"

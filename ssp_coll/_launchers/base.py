@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shlex
@@ -12,9 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from ssp_coll._common.log import log
 from ssp_coll._errors import UsageError
 from ssp_coll._launchers.output import LabelledStream, Output
-from ssp_coll._launchers.supervisor import Supervisor
+from ssp_coll._launchers.supervisor import Child, Supervisor
 
 LAUNCHERS = ("auto", "local", "srun", "mpiexec")
 
@@ -26,17 +28,32 @@ _HOST = re.compile(r"(\w[\w.-]*)(?::([1-9]\d*))?", re.ASCII)
 
 @dataclass(frozen=True)
 class LaunchOptions:
-    """The options of `ssp-run`."""
+    """The options of `ssp-run`.
+
+    Args:
+        ranks: How many ranks to start, on all hosts together.
+        transport: "auto", "shm", "verbs" or "tcp".
+        launcher: "auto", "local", "srun" or "mpiexec".
+        hosts: Where the ranks run, as HOST[:RANKS], separated by commas.
+        hostfile: The same, as a file in the format of the MPI in use.
+        topology: A file that describes the network.
+        trace: A directory for one timeline of all ranks.
+        dry_run: Whether to print the command and start nothing.
+        grace: Seconds from SIGTERM to SIGKILL. None is 3, or 10 with srun or mpiexec.
+
+    Raises:
+        UsageError: E107, if an option has a bad value, or both `hosts` and `hostfile` are given.
+    """
 
     ranks: int
     transport: str = "auto"
     launcher: str = "auto"
     hosts: str | None = None
-    """HOST[:RANKS], separated by commas."""
     hostfile: Path | None = None
     topology: Path | None = None
     trace: Path | None = None
     dry_run: bool = False
+    grace: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.ranks, int) or self.ranks < 1:
@@ -45,6 +62,8 @@ class LaunchOptions:
             raise UsageError(
                 f"The launcher {self.launcher!r} is not one of {', '.join(LAUNCHERS)}", code="E107"
             )
+        if self.grace is not None and not 0 <= self.grace < math.inf:
+            raise UsageError(f"--grace must be 0 or more seconds, not {self.grace}", code="E107")
         if self.hosts and self.hostfile:
             raise UsageError("Both --hosts and --hostfile are given", code="E107", fix="Drop one.")
         if self.hosts is not None:
@@ -124,23 +143,31 @@ class Prefix(NamedTuple):
     """A program that starts ranks, with its options."""
     label: bytes
     """A pattern for its mark on a rank's output, with the rank as its group."""
+    unset: Sequence[str] = ()
+    """Variables that it must not inherit."""
 
 
 class Wrapper(Launcher):
     """Hands the job to another program."""
 
+    child_kind = Child
+
     @abstractmethod
     def prefix(self) -> Prefix: ...
 
     def describe(self) -> str:
-        return shell_line(self.added, self._command(self.prefix(), self.program))
+        prefix = self.prefix()
+        env = ["env", *(f"--unset={name}" for name in prefix.unset)] if prefix.unset else []
+        return shell_line(self.added, env + self._command(prefix, self.program))
 
     def run(self, output: Output) -> int:
         prefix = self.prefix()
         command, label = self._command(prefix, self.rank_command), re.compile(prefix.label)
         streams = LabelledStream(label, output.stdout), LabelledStream(label, output.stderr)
-        with Supervisor(output, _WRAPPED_PATIENCE_SECONDS) as supervisor:
-            child = supervisor.start(command, self.environ, *streams)
+        environ = {name: self.environ[name] for name in self.environ if name not in prefix.unset}
+        log.debug("running %s", shlex.join(command))
+        with Supervisor(output, _WRAPPED_PATIENCE_SECONDS, self.options.grace) as supervisor:
+            child = supervisor.start(command, environ, *streams, kind=self.child_kind)
             supervisor.wait()
         if supervisor.stopped_by:
             return supervisor.report_stop()

@@ -26,7 +26,7 @@ class Local(Launcher):
         allow_descriptors(size)
         with (
             closing(launcher_log.LauncherLog.create()) as log,
-            Supervisor(output, _PATIENCE_SECONDS) as supervisor,
+            Supervisor(output, _PATIENCE_SECONDS, self.options.grace) as supervisor,
         ):
             job = {launcher_log.VARIABLE: log.handle(), "SSP_RUN_SIZE": str(size)}
             for rank in range(size):

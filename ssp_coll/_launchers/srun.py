@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import re
 import shutil
+import socket
+import subprocess
 from collections.abc import Mapping
 
 from ssp_coll._bootstrap.origin import in_slurm_step
 from ssp_coll._errors import UsageError
 from ssp_coll._launchers.base import Prefix, Wrapper, place_ranks
+from ssp_coll._launchers.supervisor import Child
+
+_ANSWER_SECONDS = 5.0
 
 
 def owns_allocation(environ: Mapping[str, str]) -> bool:
@@ -16,7 +24,32 @@ def owns_allocation(environ: Mapping[str, str]) -> bool:
     return "SLURM_JOB_ID" in environ and (interactive or not in_slurm_step(environ))
 
 
+class _SrunChild(Child):
+    """srun answers SIGTERM by killing its tasks, which leaves them no time to save."""
+
+    def terminate(self) -> None:
+        job = [os.environ["SLURM_JOB_ID"]] if "SLURM_JOB_ID" in os.environ else []
+        host = re.escape(socket.gethostname().partition(".")[0])
+        ours = rf"(?m)^StepId=(\S+) .* SrunHost:Pid={host}(?:\.\S*)?:{self.process.pid}\b"
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            if step := re.search(ours, _ask_slurm("scontrol", "--oneliner", "show", "step", *job)):
+                _ask_slurm("scancel", "--signal=TERM", step[1])
+                return
+        self.kill()
+
+    def kill(self) -> None:
+        super().terminate()
+
+
+def _ask_slurm(*command: str) -> str:
+    return subprocess.check_output(
+        command, stderr=subprocess.DEVNULL, errors="replace", timeout=_ANSWER_SECONDS
+    )
+
+
 class Srun(Wrapper):
+    child_kind = _SrunChild
+
     def prefix(self) -> Prefix:
         options = self.options
         srun = shutil.which("srun", path=self.environ.get("PATH"))
@@ -35,12 +68,39 @@ class Srun(Wrapper):
         command = [srun or "srun", f"--ntasks={options.ranks}", "--export=ALL"]
         command += ["--label", "--input=0", "--kill-on-bad-exit=1"]
         command.append("--disable-status")  # So that one Ctrl-C reaches the ranks.
-        if options.hosts:
-            hosts = [host for host, _ in place_ranks(options.hosts, options.ranks)]
-            command += [f"--nodes={len(hosts)}", f"--nodelist={','.join(hosts)}"]
-        allocated = self.environ.get("SLURM_NTASKS", "")
-        if allocated.isdecimal() and options.ranks > int(allocated):
-            command.append("--overcommit")
+        hosts = place_ranks(options.hosts, options.ranks) if options.hosts else []
+        if hosts:
+            command += [f"--nodes={len(hosts)}", f"--nodelist={','.join(h for h, _ in hosts)}"]
+        command += _share_cpus(self.environ, options.ranks, len(hosts) or None)
         if in_slurm_step(self.environ):  # The shell's own step holds the CPUs.
             command.append("--overlap")
-        return Prefix(command, rb"(?m)^ *(\d+): ")
+        return Prefix(command, rb"(?m)^ *(\d+): ", _not_for_our_step(self.environ))
+
+
+def _share_cpus(environ: Mapping[str, str], ranks: int, nodes: int | None) -> list[str]:
+    """The options that fit the ranks into the allocation, or into that many of its nodes."""
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
+    cpus = sorted(int(count) for count, times in groups for _ in range(int(times or 1)))[:nodes]
+    tasks = _count(environ, "SLURM_NTASKS")
+    per_task = _count(environ, "SRUN_CPUS_PER_TASK") or _count(environ, "SLURM_CPUS_PER_TASK")
+    for share in range(per_task or 1, 0, -1):
+        within_nodes = not cpus or ranks <= sum(count // share for count in cpus)
+        within_request = not tasks or ranks * share <= tasks * (per_task or 1)
+        if within_nodes and within_request:
+            return [f"--cpus-per-task={share}"] if per_task else []
+    return ["--overcommit"]
+
+
+def _not_for_our_step(environ: Mapping[str, str]) -> list[str]:
+    """Variables that describe the job or an outer step, and that srun would take for options."""
+    names = ["SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_PTY_PORT"]
+    if re.fullmatch(r"cpu[:=]\d+", environ.get("SLURM_TRES_PER_TASK", "")):
+        names.append("SLURM_TRES_PER_TASK")
+    if "SLURM_CPU_BIND_TYPE" in environ:  # Without it, SLURM_CPU_BIND is the user's own wish.
+        names += [name for name in environ if name.startswith("SLURM_CPU_BIND")]
+    return [name for name in names if name in environ]
+
+
+def _count(environ: Mapping[str, str], name: str) -> int:
+    text = environ.get(name, "")
+    return int(text) if text.isdecimal() else 0

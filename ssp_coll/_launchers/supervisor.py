@@ -21,6 +21,7 @@ from ssp_coll._errors import ResourceError, UsageError
 from ssp_coll._launchers.output import LabelledStream, Output, TaggedStream
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_NOTICES = (signal.SIGUSR1, signal.SIGUSR2)
 _TICK_SECONDS = 0.1
 _DRAIN_SECONDS = 1.0
 _BACKED_UP_SECONDS = 0.01
@@ -56,6 +57,7 @@ class Child:
     """As in subprocess: negative for a signal."""
     terminated: bool = False
     """Whether the supervisor ended it."""
+    killed: bool = False
 
     def ending(self) -> str:
         if self.status and self.status < 0:
@@ -78,23 +80,35 @@ class Child:
             os.killpg(self.process.pid, number)
             os.killpg(self.process.pid, signal.SIGCONT)  # A stopped process must act on it too.
 
-    def ask_for_state(self) -> None:
-        """Sends SIGUSR1, unless that would kill a process that has no handler for it yet."""
+    def terminate(self) -> None:
+        """Spares the rest of its group, such as data loaders, which its handler may still need."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(self.process.pid, signal.SIGTERM)
+            os.killpg(self.process.pid, signal.SIGCONT)
+
+    def kill(self) -> None:
+        self.signal_group(signal.SIGKILL)
+
+    def notify(self, number: int) -> bool:
+        """Sends the signal, unless that would kill a process that has no handler for it."""
         with contextlib.suppress(OSError):
             status = Path(f"/proc/{self.process.pid}/status").read_bytes()
             masks = re.findall(rb"^Sig(?:Cgt|Blk):\s*(\w+)", status, re.MULTILINE)
-            if any(int(mask, 16) >> (signal.SIGUSR1 - 1) & 1 for mask in masks):
-                os.kill(self.process.pid, signal.SIGUSR1)
+            if any(int(mask, 16) >> (number - 1) & 1 for mask in masks):
+                os.kill(self.process.pid, number)
+                return True
+        return False
 
 
 class Supervisor:
-    """After a failure the children get `patience` seconds before SIGTERM, and again SIGKILL."""
+    """After a failure the children get `patience` seconds to SIGTERM, and `grace` to SIGKILL."""
 
-    def __init__(self, output: Output, patience: float) -> None:
+    def __init__(self, output: Output, patience: float, grace: float | None) -> None:
         self.ended: list[Child] = []
         self.stopped_by: int | None = None
         """The signal that ended the job from outside."""
         self._patience = patience
+        self._grace = patience if grace is None else grace
         self._running: list[Child] = []
         self._signals: list[int] = []
         self._terminate_at = self._kill_at = math.inf
@@ -112,7 +126,7 @@ class Supervisor:
             start_new_session=True,
         )
         if threading.current_thread() is threading.main_thread():
-            for number in (*_STOP_SIGNALS, signal.SIGUSR1):
+            for number in (*_STOP_SIGNALS, *_NOTICES):
                 if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                     self._old_handlers[number] = signal.signal(number, self._on_signal)
         return self
@@ -146,6 +160,7 @@ class Supervisor:
         *,
         rank: int | None = None,
         descriptors: Sequence[int] = (),
+        kind: type[Child] = Child,
     ) -> Child:
         try:
             process = subprocess.Popen(
@@ -163,7 +178,7 @@ class Supervisor:
                 fix = "Raise `ulimit -n` or `ulimit -u`, or start fewer ranks."
                 raise ResourceError(message, fix=fix) from None
             raise UsageError(message, code="E107") from None
-        child = Child(process, rank)
+        child = kind(process, rank)
         self._running.append(child)
         assert self._guardian.stdin and process.stdout and process.stderr
         self._guardian.stdin.write(b"%d\n" % process.pid)
@@ -198,15 +213,16 @@ class Supervisor:
 
     def _on_signal(self, number: int, _frame: object) -> None:
         self._signals.append(number)
-        if number != signal.SIGUSR1:
+        if number not in _NOTICES:
             self.stopped_by = self.stopped_by or number
 
     def _act_on_signals(self) -> None:
         while self._signals:
             number = self._signals.pop(0)
-            if number == signal.SIGUSR1:
-                for child in self._running:
-                    child.ask_for_state()
+            if number in _NOTICES:
+                handled = [child.notify(number) for child in self._running]
+                if not any(handled):
+                    self._output.say(f"no rank got {_signal_name(number)}, for want of a handler")
             elif number != signal.SIGINT:
                 self._end_in(0)
             elif self._kill_at < math.inf:  # Ctrl-C on a job that is already ending.
@@ -217,17 +233,18 @@ class Supervisor:
                 self._end_in(self._patience)
 
     def _end_in(self, seconds: float) -> None:
-        if (when := time.monotonic() + seconds) + self._patience < self._kill_at:
-            self._terminate_at, self._kill_at = when, when + self._patience
+        if (when := time.monotonic() + seconds) + self._grace < self._kill_at:
+            self._terminate_at, self._kill_at = when, when + self._grace
 
     def _escalate(self) -> None:
         now = time.monotonic()
         for child in self._running:
-            if now >= self._kill_at:
-                child.signal_group(signal.SIGKILL)
-            elif now >= self._terminate_at and not child.terminated:
+            if now >= self._terminate_at and not child.terminated:
                 child.terminated = True
-                child.signal_group(signal.SIGTERM)
+                child.terminate()
+            elif now >= self._kill_at and not child.killed:
+                child.killed = True
+                child.kill()
 
     def _pass_output_on(self, seconds: float, *, draining: bool = False) -> bool:
         """Returns whether a pipe has ended. A slow reader slows the children down."""

@@ -9,6 +9,7 @@ import pytest
 from rdma.device_choice import Rail, choose_gid
 from rdma.devices import SYSFS, read_ports
 from rdma.verbs_options import VerbsOptions
+from ssp_coll._bootstrap.network import Address
 from ssp_coll._common.settings import Settings
 from ssp_coll._tools.doctor import host as host_checks
 from ssp_coll._tools.doctor.report import make_report, render
@@ -76,6 +77,14 @@ def test_it_says_why_auto_takes_tcp(sysfs, state, why):
     assert transport["facts"]["between_hosts"] == "tcp"
     assert why in transport["summary"]
     assert examine(sysfs, "transport", transport="verbs")[0]["status"] == "problem"
+
+
+def test_interfaces_are_shown_fastest_first_with_their_speed(sysfs, monkeypatch):
+    found = [Address("eno1", "10.1.0.1", False, 1000), Address("ib0", "10.2.0.1", False, 200_000)]
+    monkeypatch.setattr(host_checks, "local_addresses", lambda sysfs: found)
+    (finding,) = examine(sysfs, "interface")
+    assert "10.2.0.1 (ib0, 200 Gb/s), 10.1.0.1 (eno1, 1 Gb/s)" in finding["summary"]
+    assert finding["facts"]["addresses"] == ["10.2.0.1", "10.1.0.1"]
 
 
 def test_an_interface_that_does_not_exist_is_a_problem(sysfs):

@@ -98,6 +98,10 @@ def overlay_python(name):
     return python
 
 
+def torchrun():
+    return [overlay_python("torch"), "-m", "torch.distributed.run"]
+
+
 def wait_until(condition):
     deadline = time.monotonic() + PATIENCE
     while not (value := condition()):

@@ -61,6 +61,7 @@ def pretend_mpiexec(monkeypatch, version):
         ("-n 2 --dry-run --hosts a --launcher local train.py", "other hosts"),
         ("-n 2 --dry-run --hosts a:2 --launcher srun train.py", "srun takes neither"),
         ("-n 2 --dry-run --launcher srun train.py :", "':'"),
+        ("-n 2 --grace nan train.py", "--grace must be"),
         ("explain E999", "no error code"),
     ],
 )
@@ -96,6 +97,27 @@ def test_srun_is_chosen_in_an_allocation_but_not_in_one_of_its_tasks(ssp_run, mo
     assert "srun" not in ssp_run("-n 2 --dry-run train.py")[1]
     monkeypatch.setenv("SLURM_PTY_PORT", "1")
     assert "--overlap" in ssp_run("-n 2 --dry-run train.py")[1]
+
+
+@pytest.mark.parametrize(
+    ("allocation", "ranks", "expected"),
+    [
+        ("JOB_CPUS_PER_NODE=16 CPUS_PER_TASK=16", 8, ["--cpus-per-task=2"]),
+        ("JOB_CPUS_PER_NODE=16 CPUS_PER_TASK=16", 17, ["--overcommit"]),
+        ("JOB_CPUS_PER_NODE=8(x2),3 CPUS_PER_TASK=3", 6, ["--cpus-per-task=2"]),
+        ("JOB_CPUS_PER_NODE=64(x2) CPUS_PER_TASK=4 NTASKS=8", 8, ["--cpus-per-task=4"]),
+        ("JOB_CPUS_PER_NODE=64(x2) CPUS_PER_TASK=4 NTASKS=8", 16, ["--cpus-per-task=2"]),
+        ("JOB_CPUS_PER_NODE=4(x2)", 8, []),
+        ("JOB_CPUS_PER_NODE=4(x2)", 9, ["--overcommit"]),
+        ("JOB_CPUS_PER_NODE=8 NTASKS=4", 6, ["--overcommit"]),
+    ],
+)
+def test_the_ranks_share_the_allocations_cpus(ssp_run, monkeypatch, allocation, ranks, expected):
+    for setting in f"JOB_ID=7 {allocation}".split():
+        monkeypatch.setenv(*f"SLURM_{setting}".split("="))
+    words = ssp_run(f"-n {ranks} --dry-run train.py")[1].split()
+    assert [word for word in words if word.startswith(("--cpus", "--overc"))] == expected
+    assert ("--unset=SLURM_CPUS_PER_TASK" in words) == ("PER_TASK" in allocation)
 
 
 @pytest.mark.parametrize(

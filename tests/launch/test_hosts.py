@@ -51,8 +51,38 @@ def test_the_named_interface_carries_the_mesh(jobs):
         other = run_on(jobs, places, "10.1.0.1", argv, SSP_SOCKET_IFNAME="ib")
         wrong = run_on(jobs, places, "10.1.0.1", argv, SSP_SOCKET_IFNAME="wlan")
     assert named[2].report["ends"] == {"0": "10.2.0.1", "1": "10.2.0.2"}
-    assert other[2].report["ends"]["1"] == "10.2.0.2"
+    assert other[2].report["ends"] == named[2].report["ends"]
     assert all("[E107]" in result.err and "eth0, ib0" in result.err for result in wrong)
+
+
+def with_speeds(body, **megabits):
+    """No real link here has another speed than the rest, so the ranks get a made-up sysfs."""
+    return f"""
+    import functools, pathlib
+    sysfs = pathlib.Path(f"sys{{RANK}}")
+    for name, speed in {megabits}.items():
+        (sysfs / "class/net" / name).mkdir(parents=True, exist_ok=True)
+        (sysfs / "class/net" / name / "speed").write_text(f"{{speed}}\\n")
+    network = _bootstrap.network
+    network.local_addresses = functools.partial(network.local_addresses, sysfs)
+    {body}"""
+
+
+def test_the_fastest_interface_carries_the_mesh_though_the_ranks_met_on_another(jobs):
+    body = DESCRIBE + "    assert ssp_coll.weak_allreduce(1, 'ranks') == 4"
+    script = jobs.script(with_speeds(body, eno1=1000, eth1=100_000, tun0=-1))
+    with hosts(3, eno1="10.1.0.{}/24", eth1="10.2.0.{}/24", tun0="10.3.0.{}/24") as (a, b, c):
+        results = run_on(jobs, [a, b, c, a], "10.1.0.1", [script], SSP_LOG="info")
+    assert [result.status for result in results] == [0] * 4, results
+    assert results[2].report["ends"] == {"0": "10.2.0.1", "1": "10.2.0.2", "3": "10.2.0.1"}
+    assert "10.2.0.3 (eth1, 100 Gb/s), 10.1.0.3 (eno1, 1 Gb/s), 10.3.0.3 (tun0)," in results[2].err
+
+
+def test_the_first_link_to_rank_0_stays_if_no_other_port_can_be_reached(jobs):
+    with hosts(2, eno1="10.1.0.{}/24", eth1="10.2.0.{}/24") as places:
+        places[1].ip("route add unreachable 10.2.0.1")
+        results = run_on(jobs, places, "10.1.0.1", [jobs.script(DESCRIBE)], SSP_SOCKET_IFNAME="eth")
+    assert [result.report["ends"] for result in results] == [{"1": "10.1.0.2"}, {"0": "10.1.0.1"}]
 
 
 def test_an_address_that_swallows_packets_is_passed_over(jobs):
@@ -131,7 +161,7 @@ ADDRESSES = [
     ],
 )
 def test_the_choice_of_addresses(ifname, chosen):
-    assert choose_addresses(ADDRESSES, ifname) == chosen
+    assert [address.ip for address in choose_addresses(ADDRESSES, ifname)] == chosen
 
 
 def test_loopback_cannot_serve_other_hosts():

@@ -191,3 +191,61 @@ def test_a_failed_job_still_gets_one_timeline_without_an_earlier_jobs_ranks(jobs
     timeline = Path(re.search("the timeline is (.*);", result.err)[1])
     assert "traced-name" in timeline.read_text()
     assert {event["pid"] for event in json.loads(timeline.read_text())["traceEvents"]} == {0, 1}
+
+
+def test_ssp_run_works_on_a_python_without_memfd_create(jobs):
+    body = """
+        from ssp_coll.launch import LaunchOptions, launch
+        del os.memfd_create
+        sys.exit(launch(["-c", "import ssp_coll; ssp_coll.init().barrier()"], LaunchOptions(2)))
+    """
+    assert jobs.run([sys.executable, jobs.script(body)]) == (0, "", "")
+
+
+def test_the_log_says_which_launcher_was_found_and_where_the_ranks_meet(jobs):
+    result = finish(jobs.launch(2, "ssp_coll.init()", env={"SSP_LOG": "info"}))
+    for words in (
+        "using the launcher local, since",
+        "found ssp-run (SSP_RUN_LOG=",
+        "rank 1 of 2 meets the others through the file in memory",
+        "listening on loopback, since",
+    ):
+        assert words in result.err
+
+
+def test_sigusr2_is_passed_on_and_ends_nothing(jobs):
+    body = """
+        mark("started")
+        await_mark("unheard")
+        signal.signal(signal.SIGUSR2, lambda *_: mark("warned"))
+        mark("listening")
+        await_mark("warned")
+    """
+    launcher = jobs.launch(1, body)
+    jobs.await_mark("started")
+    launcher.send_signal(signal.SIGUSR2)
+    assert b"no rank got SIGUSR2" in launcher.stderr.readline()
+    (jobs.directory / "unheard").touch()
+    jobs.await_mark("listening")
+    launcher.send_signal(signal.SIGUSR2)
+    assert finish(launcher).status == 0
+
+
+def test_sigterm_spares_a_ranks_workers_and_leaves_it_the_grace_to_save(jobs):
+    body = """
+        import subprocess
+        worker = subprocess.Popen(["sleep", "600"])
+        def save(*_):
+            time.sleep(3.3)  # Longer than the default.
+            report(worker_alive=worker.poll() is None)
+            sys.exit()
+        signal.signal(signal.SIGTERM, save)
+        mark("worker", worker.pid)
+        time.sleep(600)
+    """
+    launcher = jobs.launch(1, body, "--grace", 50)
+    worker = jobs.await_mark("worker")
+    launcher.terminate()
+    result = finish(launcher)
+    assert (result.status, result.reports) == (128 + signal.SIGTERM, [{"worker_alive": True}])
+    wait_until(lambda: not is_running(worker))

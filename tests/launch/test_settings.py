@@ -38,6 +38,8 @@ def test_a_bad_value_is_refused_by_name(setting):
 
 
 PLACE = {"SSP_RANK": "1", "SSP_WORLD_SIZE": "2"}
+STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_PROCID": "1", "SLURM_NTASKS": "4"}
+TORCH = {"RANK": "5", "WORLD_SIZE": "8", "MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
 
 
 @pytest.mark.parametrize(
@@ -52,11 +54,27 @@ PLACE = {"SSP_RANK": "1", "SSP_WORLD_SIZE": "2"}
         (PLACE | {"SSP_RENDEZVOUS": "localhost:70000"}, "is not an address"),
         (PLACE | {"SSP_RENDEZVOUS": "localhost:1", "SSP_SECRET": "short"}, "at least 16"),
         ({"RANK": "1", "WORLD_SIZE": "4", "MASTER_ADDR": "localhost"}, "WORLD_SIZE is 4, but"),
+        (STEP | {"RANK": "1", "WORLD_SIZE": "8"}, "WORLD_SIZE is 8, but"),
     ],
 )
 def test_an_incomplete_job_never_runs_as_lone_ranks(environ, complaint):
     with pytest.raises(UsageError, match=complaint):
         origin.find(environ).rendezvous(0, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("environ", "place"),
+    [
+        (STEP | TORCH, (5, 8)),
+        (STEP | TORCH | {"RANK": "0", "WORLD_SIZE": "4"}, (1, 4)),
+        (STEP | TORCH | {"RANK": "0", "WORLD_SIZE": "1"}, (1, 4)),
+        (STEP | TORCH | PLACE | {"SSP_RENDEZVOUS": "localhost:1", "SSP_SECRET": "x" * 16}, (1, 2)),
+        ({"RANK": "1", "WORLD_SIZE": "4"}, (0, 1)),
+    ],
+)
+def test_rank_and_world_size_count_where_they_outnumber_the_launchers_ranks(environ, place):
+    rendezvous = origin.find(environ).rendezvous(0, 1.0)
+    assert (rendezvous.rank, rendezvous.size) == place
 
 
 def test_every_variable_is_documented():

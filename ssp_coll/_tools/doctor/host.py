@@ -38,7 +38,7 @@ def examine_host(settings: Settings, root: Path = Path("/")) -> dict[str, Any]:
         _check_shared_memory(root),
         *check_mpi(),
         *check_gpus(settings, ports, nodes, root),
-        _check_interface(settings.socket_ifname),
+        _check_interface(settings.socket_ifname, sysfs),
         _check_transport(settings.transport, verbs_obstacle),
     ]
     return {"name": socket.gethostname(), "findings": [asdict(each) for each in findings]}
@@ -77,15 +77,15 @@ def _describe_numa(nodes: Mapping[int, NumaNode], ports: Sequence[Port]) -> Find
 
 
 def _check_memlock(*, has_device: bool) -> Finding:
-    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    _, limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)  # Verbs raises the soft limit to this.
     if limit == resource.RLIM_INFINITY:
         return Finding("memlock", "ok", "unlimited", facts={"bytes": None})
     amount, facts = f"{limit // 1024} KiB", {"bytes": limit}
     if not has_device or limit >= _AMPLE_LOCKED_BYTES:
         return Finding("memlock", "ok", f"{amount}; only verbs locks memory", facts=facts)
     fix = (
-        "`ulimit -l unlimited`: memlock in /etc/security/limits.conf, LimitMEMLOCK for slurmd, "
-        "--ulimit memlock=-1 for Docker"
+        "`ulimit -l unlimited`: memlock in /etc/security/limits.conf, --ulimit memlock=-1 for "
+        "Docker; in Slurm --propagate=NONE, and LimitMEMLOCK for slurmd"
     )
     return Finding("memlock", "warning", f"{amount}, and verbs locks every mailbox", fix, facts)
 
@@ -98,15 +98,19 @@ def _check_shared_memory(root: Path) -> Finding:
     return Finding("shared memory", "warning", summary, fix, facts)
 
 
-def _check_interface(ifname: str | None) -> Finding:
+def _check_interface(ifname: str | None, sysfs: Path) -> Finding:
     try:
-        addresses = choose_addresses(local_addresses(), ifname)
+        addresses = choose_addresses(local_addresses(sysfs), ifname)
     except SspError as error:
         if ifname:
             return Finding("interface", "problem", error.message, error.fix)
         return Finding("interface", "note", "only loopback is up, so a job cannot span hosts")
-    summary = f"other hosts are offered {', '.join(addresses)} for set-up and tcp"
-    return Finding("interface", "ok", summary, facts={"addresses": addresses})
+    summary = f"other hosts are offered {', '.join(map(str, addresses))} for set-up and tcp"
+    facts = {
+        "addresses": [address.ip for address in addresses],
+        "megabits": {address.interface: address.megabits or None for address in addresses},
+    }
+    return Finding("interface", "ok", summary, facts=facts)
 
 
 def _check_transport(chosen: str, verbs_obstacle: str) -> Finding:
