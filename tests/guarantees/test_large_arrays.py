@@ -1,4 +1,4 @@
-"""Arrays that outgrow the cache. On one host their pieces also pass through a few reused cells."""
+"""Arrays that outgrow the cache."""
 
 import os
 import time
@@ -9,14 +9,13 @@ import pytest
 import ssp_coll
 from support.ranks import Job
 
-# Not whole pieces. At this size the engine's trial of its relay falls on a name's second call.
+# Not whole pieces.
 LENGTH = 11 * 2**18 + 3
-PIECES = LENGTH * 4 // 2**17
-LATE = {"on time": 0, "late": 0.01, "later than a writer waits": 0.15}
+LATE = {"on time": 0, "late": 0.01, "later than a brief wait": 0.15}
 
 
 def join_with_cores_to_spare(rank):
-    """Ranks that share cores do without the relay."""
+    """Ranks then spin, as they do where each has a core."""
     os.sched_getaffinity = lambda pid: set(range(64))
     ssp_coll.init(transport="shm", timeout=60)
 
@@ -26,43 +25,36 @@ def contribution(rank, call):
 
 
 def reduce_four_times(rank, algorithm, habit):
-    """The last rank has the habit. Returns how many notices it sent in each call."""
+    """The last rank has the habit."""
     comm = ssp_coll.init()
     reduce = ssp_coll.WeakAllreduce(habit, LENGTH, "int32", algorithm=algorithm)
     last = comm.size - 1
-    notices = []
     for call in range(4):
         standing = 0 if habit == "flushes early" else call
         expected = contribution(last, standing) + sum(contribution(r, call) for r in range(last))
         x = contribution(rank, call)
         if rank == last and call > standing:
             break
-        before = comm._counters()["shm.notices"]
         if rank == last:
             time.sleep(LATE.get(habit, 0))
         if rank == last and habit == "starts":
             result = reduce.start(x).wait()
         else:
             result = reduce(x, x if habit == "in place" else None)
-        notices.append(comm._counters()["shm.notices"] - before)
         assert np.array_equal(result, expected)
     final = contribution(last, standing) + sum(contribution(r, 3) for r in range(last))
     assert np.array_equal(reduce.flush(), final)
     reduce.close()
-    return notices
 
 
 @pytest.mark.parametrize(
     ("size", "algorithm"), [(2, "direct"), (3, "direct"), (3, "shard"), (3, "hypercube")]
 )
-def test_relayed_pieces_are_right_however_the_reader_behaves(size, algorithm):
+def test_pieces_are_right_however_the_reader_behaves(size, algorithm):
     with Job(size, join=False) as job:
         job.run(join_with_cores_to_spare)
         for habit in (*LATE, "in place", "starts", "flushes early"):
-            notices = job.run(reduce_four_times, algorithm, habit)[-1]
-            if (size, habit) == (2, "starts"):
-                # A piece in a cell is answered with a credit, so the relay really was in use.
-                assert notices[1] > PIECES + 1
+            job.run(reduce_four_times, algorithm, habit)
 
 
 def start_a_second_apart(rank):

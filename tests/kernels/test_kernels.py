@@ -109,19 +109,6 @@ def test_reduce_whatever_the_length_alignment_and_aliasing(dtype, op, seed):
 
 
 @every_isa
-def test_copy_twice_whatever_the_length_and_alignment(isa):
-    rng = np.random.default_rng(0)
-    for _ in range(200):
-        values = rng.integers(0, 256, rng.integers(rng.choice([70, 5000])), np.uint8)
-        source, _ = place(values, int(rng.integers(64)))
-        targets = [place(np.zeros_like(values), int(rng.integers(64))) for _ in range(2)]
-        _kernels.copy_twice(isa, targets[0][0], targets[1][0], source)
-        for copy, guards in targets:
-            assert np.array_equal(copy, values)
-            assert all((guard == GUARD).all() for guard in guards)
-
-
-@every_isa
 @pytest.mark.parametrize("dtype", ["c8", "c16"])
 def test_complex_prod_and_mean_agree_with_numpy(isa, dtype):
     inputs = np.random.default_rng(0).standard_normal((3, 202)).view("c16").astype(dtype)

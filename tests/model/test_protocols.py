@@ -24,9 +24,7 @@ def search(folder, model, *macros):
     return done.stdout
 
 
-@pytest.mark.parametrize(
-    "model", [["mailbox.pml"], ["mailbox.pml", "ONCE"], ["lockstep.pml"], ["relay.pml"]]
-)
+@pytest.mark.parametrize("model", [["mailbox.pml"], ["mailbox.pml", "ONCE"], ["lockstep.pml"]])
 def test_no_interleaving_breaks_the_protocol(tmp_path, model):
     report = search(tmp_path, *model)
     assert "errors: 0" in report, report
@@ -41,7 +39,6 @@ def test_no_interleaving_breaks_the_protocol(tmp_path, model):
         (["mailbox.pml", "ONCE", "NO_CREDITS"], "assertion violated"),
         (["mailbox.pml", "ONCE", "NO_WAKING"], "assertion violated 0"),
         (["lockstep.pml", "SLOTS=1"], "assertion violated"),
-        (["relay.pml", "NO_CREDITS"], "assertion violated"),
     ],
 )
 def test_a_protocol_with_a_part_taken_out_fails(tmp_path, model, violation):

@@ -94,9 +94,8 @@ void Allreduce::close() {
   engine_.discard(std::move(gpu_));
 }
 
-void Allreduce::begin_call(const void* x, void* out, bool patient) {
+void Allreduce::begin_call(const void* x, void* out) {
   call_ = {};
-  call_.patient = patient;
   call_.activity = kCalling;
   call_.x = static_cast<const std::byte*>(x);
   call_.out = static_cast<std::byte*>(out);
@@ -110,10 +109,6 @@ void Allreduce::begin_call(const void* x, void* out, bool patient) {
   arithmetic_->begin_call(stats_.calls++);
   segments_to_take_ = layout_.parts.size();
   begin();
-}
-
-void Allreduce::hurry() {
-  if (std::exchange(call_.patient, false) && !taken()) wake_all_segments();
 }
 
 void Allreduce::begin_flush(void* out, bool one_name) {
@@ -236,7 +231,7 @@ void Allreduce::send_value(int reader, ValueNotice& notice, size_t source, size_
   }
   const size_t mailbox = address(reader).inbox + part.mailboxes.at(reader) +
                          (turn & (layout_.window - 1)) * part.stride;
-  if (!notice.is_relayed) notice.at.mailbox = mailbox;
+  notice.at.mailbox = mailbox;
   notice.at.offset = arrival_offset(reader, {source, mailbox, 0});
   const size_t skipped = begin * wire_size_;
   const size_t bytes = notice.contributors > 0 ? notice.extent * wire_size_ - skipped : 0;
@@ -247,7 +242,7 @@ void Allreduce::send_value(int reader, ValueNotice& notice, size_t source, size_
 void Allreduce::send_credit(int sender, uint32_t segment, uint64_t released) {
   // The kernels that read the released values may not have run yet.
   if (gpu_) gpu_->gpu()->finish();
-  send(sender, ValueNotice{{0, NoticeKind::credit}, segment, 0, 0, released, -1, 0, 0, {}}, false);
+  send(sender, ValueNotice{{0, NoticeKind::credit}, segment, 0, 0, released, -1, 0, {}}, false);
 }
 
 size_t Allreduce::admit_value(int sender, const ValueNotice& notice, size_t begin) {

@@ -21,14 +21,10 @@ struct ValueNotice {
   uint64_t clock = 0;
   uint64_t extent = 0;  // elements that can be read; in a credit, values released so far
   int32_t cause = -1;   // the rank that this value had to wait for
-  uint16_t is_inline = 0;
-  uint16_t is_relayed = 0;  // the elements that this notice adds are also in a relay's cell
+  uint32_t is_inline = 0;
   struct Whereabouts {
-    uint64_t offset;  // of the payload, for Channel::payload
-    union {
-      uint64_t mailbox;  // where a reader that must copy the payload to its GPU puts it
-      uint64_t cell;
-    };
+    uint64_t offset;   // of the payload, for Channel::payload
+    uint64_t mailbox;  // where a reader that must copy the payload to its GPU puts it
   };
   union {
     Whereabouts at = {};
@@ -49,9 +45,7 @@ class Allreduce : public Channel {
 
   // `x` must stay valid until `taken`, and from then on until `finished` or `let_go_of_input`.
   // At staleness 0 it may be null, to take part without contributing.
-  // If `patient`, taking x may wait for its readers until `hurry`.
-  void begin_call(const void* x, void* out, bool patient);
-  void hurry();
+  void begin_call(const void* x, void* out);
   void begin_flush(void* out, bool one_name);
   bool taken() const { return segments_to_take_ == 0; }
   bool finished() const final { return !call_.active || (ended() && !call_.out); }
@@ -79,7 +73,6 @@ class Allreduce : public Channel {
   struct Call {
     bool active = false;
     bool flush = false;
-    bool patient = false;
     uint8_t activity = 0;  // this rank's
     const std::byte* x = nullptr;
     std::byte* out = nullptr;

@@ -10,10 +10,6 @@ namespace {
 constexpr size_t kTinyBytes = 1 << 10;
 // Below this, the ways to copy cost the same.
 constexpr size_t kTimedStoreBytes = 2 << 10;
-// Nothing of an array that outgrows the cache lasts to the next call, so a stretch makes a trial.
-constexpr size_t kPeriodBytes = 1 << 20;
-// Stretches vary more than calls, with what the peers happen to be doing.
-constexpr size_t kCallSamples = 3, kStretchSamples = 9;
 constexpr size_t kLongPieceBytes = 512 << 10;
 
 // On a socket each piece costs a system call and an acknowledgement. On one host, a reader gets a
@@ -23,16 +19,12 @@ size_t choose_piece_bytes(const Layout& layout, bool streams_to_socket) {
   return streams_to_socket || stays_cached ? kLongPieceBytes : kPieceBytes;
 }
 
-std::vector<StorePolicy::Way> ways_to_try(const Spec& spec, const Layout& layout,
-                                          bool streams_to_socket) {
+std::vector<Store> stores_to_try(const Spec& spec, const Layout& layout, bool streams_to_socket) {
   if (layout.whole_stride < kTimedStoreBytes || spec.wire_dtype() != spec.dtype)
-    return {{Store::vector}};
-  if (streams_to_socket && !layout.outgrows_cache) return {{Store::vector}, {Store::string}};
-  if (!layout.outgrows_cache) return {{Store::vector}, {Store::string}, {Store::past_cache}};
-  const bool has_relay = std::any_of(layout.parts.begin(), layout.parts.end(),
-                                     [](const Layout::Part& part) { return part.relay; });
-  if (has_relay && !streams_to_socket) return {{Store::past_cache}, {Store::past_cache, true}};
-  return {{Store::past_cache}};
+    return {Store::vector};
+  if (layout.outgrows_cache) return {Store::past_cache};
+  if (streams_to_socket) return {Store::vector, Store::string};
+  return {Store::vector, Store::string, Store::past_cache};
 }
 
 }  // namespace
@@ -44,33 +36,12 @@ HostArithmetic::HostArithmetic(const Spec& spec, const Layout& layout, bool stre
       piece_bytes_(choose_piece_bytes(layout, streams_to_socket)),
       is_tiny_(layout.whole_stride < kTinyBytes),
       bypass_cache_(layout.outgrows_cache),
-      periods_per_call_(bypass_cache_ ? layout.whole_stride / kPeriodBytes : 1),
-      store_policy_(ways_to_try(spec, layout, streams_to_socket),
-                    bypass_cache_ ? kStretchSamples : kCallSamples) {}
-
-void HostArithmetic::begin_call(uint64_t number) {
-  first_period_ = number * periods_per_call_;
-  taken_bytes_ = 0;
-  store_policy_.enter(first_period_);
-}
-
-void HostArithmetic::count_taken(size_t count) {
-  taken_bytes_ += count * size_of(wire_);
-  store_policy_.enter(first_period_ +
-                      std::min<uint64_t>(taken_bytes_ / kPeriodBytes, periods_per_call_ - 1));
-}
+      store_policy_(stores_to_try(spec, layout, streams_to_socket)) {}
 
 void HostArithmetic::take(void* slot, const void* x, size_t count) {
   if (wire_ != user_) return convert(wire_, slot, user_, x, count);
   if (is_tiny_) return static_cast<void>(std::memcpy(slot, x, count * size_of(wire_)));
-  store_policy_.time_writing(count,
-                             [&] { copy(store_policy_.way().store, wire_, slot, x, count); });
-  count_taken(count);
-}
-
-void HostArithmetic::take_and_relay(void* slot, void* cell, const void* x, size_t count) {
-  store_policy_.time_writing(count, [&] { copy_twice(slot, cell, x, count * size_of(wire_)); });
-  count_taken(count);
+  store_policy_.time_writing(count, [&] { copy(store_policy_.store(), wire_, slot, x, count); });
 }
 
 void HostArithmetic::combine(void* slot, const Operands& operands, size_t count) {

@@ -19,12 +19,6 @@ class Arithmetic {
   virtual void begin_call(uint64_t /*number*/) {}
   // A contribution, from the caller's type to the wire's.
   virtual void take(void* slot, const void* x, size_t count) = 0;
-  // Whether the next piece had better be taken with a second copy in a cell. See relay.hpp.
-  virtual bool wants_relay() const { return false; }
-  virtual void take_and_relay(void* slot, void* cell, const void* x, size_t count) {
-    take(slot, x, count);
-    take(cell, x, count);
-  }
   // One or more wire values into another.
   virtual void combine(void* slot, const Operands&, size_t count) = 0;
   // Any number of wire values into the caller's type.
@@ -37,15 +31,12 @@ class HostArithmetic final : public Arithmetic {
   HostArithmetic(const Spec&, const Layout&, bool streams_to_socket);
 
   size_t piece_bytes() const override { return piece_bytes_; }
-  void begin_call(uint64_t number) override;
+  void begin_call(uint64_t number) override { store_policy_.enter(number); }
   void take(void* slot, const void* x, size_t count) override;
-  bool wants_relay() const override { return store_policy_.way().relayed; }
-  void take_and_relay(void* slot, void* cell, const void* x, size_t count) override;
   void combine(void* slot, const Operands&, size_t count) override;
   void deliver(void* out, const Operands&, size_t count, uint32_t divisor) override;
 
  private:
-  void count_taken(size_t count);
   void deliver_narrowed(void* out, const Operands&, size_t count, uint32_t divisor);
 
   const Dtype user_;
@@ -54,10 +45,7 @@ class HostArithmetic final : public Arithmetic {
   const size_t piece_bytes_;
   const bool is_tiny_;
   const bool bypass_cache_;
-  const uint64_t periods_per_call_;
   StorePolicy store_policy_;
-  uint64_t first_period_ = 0;  // of this call
-  size_t taken_bytes_ = 0;
   Operands tile_operands_;
 };
 

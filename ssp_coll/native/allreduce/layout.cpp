@@ -10,9 +10,6 @@ constexpr size_t kPageBytes = 4096;
 // A deeper window saves wake-ups, which matter only while a copy is cheaper than one.
 constexpr size_t kDeepWindowBytes = 256 << 10;
 constexpr size_t kOutgrowsCacheBytes = 8 << 20;
-constexpr size_t kRelayBytes = kRelayCells * kPieceBytes;
-// A relay stays in the cache only if it is refilled several times in a call.
-constexpr size_t kRelayedSegmentBytes = 4 * kRelayBytes;
 
 size_t aligned(size_t bytes, size_t to = kAlignment) {
   return (std::max<size_t>(bytes, 1) + to - 1) / to * to;
@@ -46,7 +43,7 @@ Layout::Layout(const Program& program, const Spec& spec, const std::set<int>& re
   std::map<int, size_t> inbox_sizes;
   std::map<int, size_t> outbox_bytes;
   for (const Segment& segment : program) {
-    Part part{segment.start * element, segment.count * element, 0, {}, {}, {}};
+    Part part{segment.start * element, segment.count * element, 0, {}, {}};
     part.stride = aligned(part.bytes);
     for (int peer : segment.senders()) {
       neighbours.insert(peer);
@@ -79,11 +76,6 @@ Layout::Layout(const Program& program, const Spec& spec, const std::set<int>& re
       }
     }
     for (; slots > 0; --slots, bytes += parts[index].stride) parts[index].scratch.push_back(bytes);
-    if (!stale && outgrows_cache && remote.empty() && parts[index].bytes >= kRelayedSegmentBytes &&
-        segment.sent_contribution()) {
-      parts[index].relay = bytes;
-      bytes += kRelayBytes;
-    }
   }
   whole_start = bytes;
   whole_stride = aligned(count * element);

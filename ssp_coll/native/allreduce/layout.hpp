@@ -1,4 +1,4 @@
-// Where a collective's values lie in its region: mailboxes, scratch slots and relays, whole slots.
+// Where a collective's values lie in its region: mailboxes, scratch slots and whole slots.
 #pragma once
 
 #include <map>
@@ -11,7 +11,6 @@ namespace ssp {
 inline constexpr size_t kMaxWindow = 4;
 // What the host works on at a time. A piece and its operands stay in the second-level cache.
 inline constexpr size_t kPieceBytes = 128 << 10;
-inline constexpr size_t kRelayCells = 4;
 
 struct Layout {
   // `remote` are the peers that do not share memory with this rank.
@@ -22,7 +21,6 @@ struct Layout {
     size_t bytes;
     size_t stride;
     std::vector<size_t> scratch;  // slots that hold only this segment
-    std::optional<size_t> relay;  // see relay.hpp
     // For each reader, where this segment's mailbox starts within the inbox that it keeps for us.
     std::map<int, size_t> mailboxes;
   };

@@ -21,14 +21,12 @@ LockstepAllreduce::LockstepAllreduce(Engine& engine, Identity identity, const Bl
     std::map<int, size_t> inlet_of;
     for (int peer : segment.senders()) {
       inlet_of[peer] = lane.inlets.size();
-      lane.inlets.push_back({peer, {}, {}});
+      lane.inlets.push_back({peer, {}});
     }
-    std::set<int> used;
     for (const Node& node : segment.nodes) {
       Stage stage{{}, node.readers, node.is_contribution(), {}, {}};
       for (int input : node.inputs) {
-        const bool first_use = input >= 0 && used.insert(input).second;
-        stage.inputs.push_back({input, input < 0 ? 0 : inlet_of[input], first_use});
+        stage.inputs.push_back({input, input < 0 ? 0 : inlet_of[input]});
       }
       if (const size_t slots = lockstep_slots(node, &node == &segment.nodes.back())) {
         stage.slots[0] = scratch[0];
@@ -36,10 +34,6 @@ LockstepAllreduce::LockstepAllreduce(Engine& engine, Identity identity, const Bl
         scratch += slots;
       }
       lane.stages.push_back(std::move(stage));
-    }
-    if (const auto& relay = layout_.parts[lanes_.size()].relay) {
-      lane.relayed_stage = *segment.sent_contribution();
-      lane.relay.emplace(*relay, lane.stages[lane.relayed_stage].readers);
     }
     lanes_.push_back(std::move(lane));
   }
@@ -93,9 +87,6 @@ void LockstepAllreduce::on_segments_finished() {
 
 void LockstepAllreduce::on_value(int peer, const ValueNotice& notice) {
   Lane& lane = lanes_[notice.segment];
-  if (notice.header.kind == NoticeKind::credit && lane.relay) {
-    return lane.relay->on_credit(peer, notice.extent);
-  }
   auto inlet = std::lower_bound(lane.inlets.begin(), lane.inlets.end(), peer,
                                 [](const Inlet& inlet, int peer) { return inlet.peer < peer; });
   if (inlet == lane.inlets.end() || inlet->peer != peer || notice.extent > lane.count) {
@@ -106,9 +97,8 @@ void LockstepAllreduce::on_value(int peer, const ValueNotice& notice) {
     flow = {notice.clock,         0, 0, notice.contributors, notice.header.flags, notice.cause,
             engine_.empty_polls()};
   }
-  if (notice.is_relayed) inlet->relay.hold({flow.step, flow.ready, notice.extent, notice.at.cell});
   flow.offset = admit_value(peer, notice, std::min(flow.ready, notice.extent));
-  if (flow.ready == 0 && notice.contributors > 0 && !notice.is_inline && !notice.is_relayed) {
+  if (flow.ready == 0 && notice.contributors > 0 && !notice.is_inline) {
     prefetch_value(peer, flow.offset, notice.extent * wire_size_);
   }
   flow.ready = notice.extent;
@@ -137,29 +127,12 @@ size_t LockstepAllreduce::step(size_t segment) {
   return 0;
 }
 
-bool LockstepAllreduce::relays_next_piece(const Lane& lane) const {
-  if (!lane.relay || !running() || !arithmetic_->wants_relay()) return false;
-  const Stage& stage = lane.stages[lane.relayed_stage];
-  const size_t announced = stage.flow.step == step_ ? stage.flow.ready : 0;
-  return announced == lane.own.ready &&
-         std::all_of(stage.readers.begin(), stage.readers.end(),
-                     [&](int reader) { return shares_memory(reader) && !address(reader).on_gpu; });
-}
-
 size_t LockstepAllreduce::take_piece(Lane& lane) {
   Flow& own = lane.own;
   const size_t count = std::min(piece_, lane.count - own.ready);
   if (count > 0) {
-    std::byte* slot = at(own.offset + own.ready * wire_size_);
-    const std::byte* x = call_.x + (lane.start + own.ready) * user_size_;
-    if (!call_.patient || !relays_next_piece(lane)) {
-      arithmetic_->take(slot, x, count);
-    } else if (lane.relay->has_free_cell()) {
-      lane.filled_cell = lane.relay->fill();
-      arithmetic_->take_and_relay(slot, at(*lane.filled_cell), x, count);
-    } else {
-      return 0;  // Running ahead would not end the call sooner, and would slow the reader.
-    }
+    arithmetic_->take(at(own.offset + own.ready * wire_size_),
+                      call_.x + (lane.start + own.ready) * user_size_, count);
   }
   own.ready += count;
   const size_t bytes = count * wire_size_;
@@ -200,12 +173,6 @@ void LockstepAllreduce::gather_operands(const Lane& lane, const Stage& stage, si
   for (const Input& input : stage.inputs) {
     const Flow& from = flow_of(lane, input);
     if (from.contributors == 0) continue;
-    if (input.uses_relay) {
-      if (const auto cell = lane.inlets[input.inlet].relay.find(step_, begin, end)) {
-        operands_.push_back(payload(input.source, *cell, (end - begin) * wire_size_));
-        continue;
-      }
-    }
     const std::byte* value;
     if (from.is_inline) {
       value = from.inline_payload;
@@ -253,14 +220,12 @@ size_t LockstepAllreduce::advance_stage(size_t segment, Stage& stage) {
     if (bytes >= kPromptBytes) engine_.fabric().flush();
   }
   if (is_result) deliver(segment, flow, begin, end);
-  if (layout_.outgrows_cache) release_cells(segment, stage);
   if (end == lane.count) --lane.stages_left;
   // Only a stage that stopped at a piece's end can go on without news.
   return end < lane.count || bytes >= kPromptBytes ? bytes : 0;
 }
 
 void LockstepAllreduce::announce(size_t segment, const Stage& stage, size_t begin) {
-  Lane& lane = lanes_[segment];
   const Flow& flow = stage.flow;
   ValueNotice notice{{0, NoticeKind::data, flow.activities},
                      static_cast<uint32_t>(segment),
@@ -269,22 +234,8 @@ void LockstepAllreduce::announce(size_t segment, const Stage& stage, size_t begi
                      flow.ready,
                      flow.cause,
                      0,
-                     0,
                      {}};
-  if (lane.filled_cell && &stage == &lane.stages[lane.relayed_stage]) {
-    notice.is_relayed = true;
-    notice.at.cell = *std::exchange(lane.filled_cell, std::nullopt);
-  }
   for (int reader : stage.readers) send_value(reader, notice, flow.offset, begin, step_, false);
-}
-
-void LockstepAllreduce::release_cells(size_t segment, const Stage& stage) {
-  for (const Input& input : stage.inputs) {
-    if (!input.uses_relay) continue;
-    RelayReader& relay = lanes_[segment].inlets[input.inlet].relay;
-    if (relay.release(step_, stage.flow.ready))
-      send_credit(input.source, segment, relay.released());
-  }
 }
 
 // `operands_` make up elements [begin, end) of the step's result.

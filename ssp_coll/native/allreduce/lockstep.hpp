@@ -9,7 +9,6 @@
 #pragma once
 
 #include "ssp_coll/native/allreduce/allreduce.hpp"
-#include "ssp_coll/native/allreduce/relay.hpp"
 
 namespace ssp {
 
@@ -35,12 +34,10 @@ class LockstepAllreduce final : public Allreduce {
   struct Inlet {
     int peer;
     Flow by_parity[2];  // a peer can be one step ahead
-    RelayReader relay;
   };
   struct Input {
-    int source;               // as in Node
-    size_t inlet;             // if the source is a peer
-    bool uses_relay = false;  // of the inputs from one inlet, only one may
+    int source;    // as in Node
+    size_t inlet;  // if the source is a peer
   };
   struct Stage {
     std::vector<Input> inputs;
@@ -57,9 +54,6 @@ class LockstepAllreduce final : public Allreduce {
     Flow own;
     size_t stages_left = 0;
     bool taking = false;
-    std::optional<RelayWriter> relay = {};
-    size_t relayed_stage = 0;
-    std::optional<size_t> filled_cell = {};  // not announced yet
   };
 
   void start_segments() override;
@@ -70,10 +64,8 @@ class LockstepAllreduce final : public Allreduce {
 
   int free_whole_slot() const;
   void prefetch_value(int peer, size_t offset, size_t bytes) const;
-  bool relays_next_piece(const Lane&) const;
   size_t take_piece(Lane&);
   void announce(size_t segment, const Stage&, size_t begin);
-  void release_cells(size_t segment, const Stage&);
   size_t advance_stage(size_t segment, Stage&);
   const Flow& flow_of(const Lane&, const Input&) const;
   void begin_flow(const Lane&, Stage&);

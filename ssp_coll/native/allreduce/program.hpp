@@ -1,7 +1,6 @@
 // One rank's part of a plan, as ssp_coll._plans builds it, and what it reduces.
 #pragma once
 
-#include <optional>
 #include <set>
 #include <vector>
 
@@ -25,14 +24,6 @@ struct Segment {
   size_t start;
   size_t count;
   std::vector<Node> nodes;
-
-  // The first node that hands this rank's contribution to peers as it is.
-  std::optional<size_t> sent_contribution() const {
-    for (size_t index = 0; index < nodes.size(); ++index) {
-      if (nodes[index].is_contribution() && !nodes[index].readers.empty()) return index;
-    }
-    return std::nullopt;
-  }
 
   std::set<int> senders() const {
     std::set<int> peers;

@@ -307,7 +307,6 @@ void StaleAllreduce::send_node(Lane& lane, Sink& sink, const Value& value, int s
                      lane.count,
                      value.cause,
                      0,
-                     0,
                      {}};
   const size_t source = slot == kNoSlot ? 0 : lane.pool.offset(slot);
   for (const Reader& reader : sink.readers) {

@@ -2,11 +2,12 @@
 // the processor and on which caches the reader's core shares with this one, which the scheduler can
 // change at any time. The slowest can take three times as long.
 //
-// Much of a store's cost falls on its reader. So trials go by periods that all ranks number alike,
-// which has them try the same way together, and they time the reading as well as the writing.
+// Much of a store's cost falls on its reader. So trials go by calls, which all ranks number alike,
+// so that they try the same way together, and they time the reading as well as the writing.
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cmath>
 #include <utility>
@@ -19,28 +20,18 @@ namespace ssp {
 
 class StorePolicy {
  public:
-  struct Way {
-    Store store;
-    bool relayed = false;  // see relay.hpp
-  };
+  explicit StorePolicy(std::vector<Store> ways)
+      : ways_(std::move(ways)), medians_(ways_.size(), INFINITY) {}
 
-  // A trial times `samples` periods, and their median counts.
-  StorePolicy(std::vector<Way> ways, size_t samples)
-      : ways_(std::move(ways)), costs_(samples), medians_(ways_.size(), INFINITY) {}
+  Store store() const { return ways_[way_]; }
 
-  const Way& way() const { return ways_[way_]; }
-
-  // A period is a call, or a stretch of a large one.
-  void enter(uint64_t period) {
-    if (ways_.size() == 1 || period == period_) return;
+  void enter(uint64_t call) {
+    if (ways_.size() == 1) return;
     if (timing_) judge();
-    period_ = period;
-    const uint64_t phase = period % kPeriodsPerRound, per_trial = kSettlingPeriods + costs_.size();
+    const uint64_t phase = call % kCallsPerRound, per_trial = kSettlingCalls + kTimedCalls;
     const bool on_trial = phase < ways_.size() * per_trial;
-    if (on_trial != std::exchange(on_trial_, on_trial)) sampled_ = 0;
     way_ = on_trial ? phase / per_trial : best_;
-    timing_ = on_trial ? phase % per_trial >= kSettlingPeriods : way().relayed;
-    if (!timing_) sampled_ = 0;
+    timing_ = on_trial && phase % per_trial >= kSettlingCalls;
   }
 
   template <class Work>
@@ -54,11 +45,9 @@ class StorePolicy {
 
  private:
   // One for each of the slots that are used in turn: they are still as the last way left them.
-  static constexpr uint64_t kSettlingPeriods = 2;
-  static constexpr uint64_t kPeriodsPerRound = 512;
-  // A relay gains a tenth between cores that share a cache, and costs twice as much and more
-  // between others. So it stays timed, and gives way to the first way once it is this much dearer.
-  static constexpr double kRelayPatience = 1.5;
+  static constexpr uint64_t kSettlingCalls = 2;
+  static constexpr uint64_t kTimedCalls = 3;  // for each way; their median counts
+  static constexpr uint64_t kCallsPerRound = 512;
 
   struct Tally {
     Nanos time{0};
@@ -83,10 +72,6 @@ class StorePolicy {
     sampled_ = 0;
     const auto median = costs_.begin() + costs_.size() / 2;
     std::nth_element(costs_.begin(), median, costs_.end());
-    if (!on_trial_) {
-      if (*median > kRelayPatience * medians_[0] && *median < INFINITY) best_ = 0;
-      return;
-    }
     medians_[way_] = *median;
     if (way_ + 1 < ways_.size()) return;
     // A way during which the peers were late has not been judged, so the choice stands.
@@ -96,14 +81,12 @@ class StorePolicy {
     }
   }
 
-  const std::vector<Way> ways_;
-  std::vector<double> costs_;
+  const std::vector<Store> ways_;
+  std::array<double, kTimedCalls> costs_{};
   std::vector<double> medians_;  // by way
   size_t sampled_ = 0;
   size_t way_ = 0;
   size_t best_ = 0;
-  uint64_t period_ = 0;
-  bool on_trial_ = false;
   bool timing_ = false;
   Tally writing_, reading_;
 };

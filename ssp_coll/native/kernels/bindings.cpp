@@ -80,12 +80,6 @@ void bind_kernels(nb::module_& parent) {
   module.def("convert", [](std::string_view isa, size_t to, Out out, size_t from, In in) {
     convert_array(isa, dtype_at(to), out, dtype_at(from), in);
   });
-  module.def("copy_twice", [](std::string_view isa, Out streamed, Out cached, In in) {
-    if (streamed.size() != in.size() || cached.size() != in.size()) {
-      throw nb::value_error("the lengths differ");
-    }
-    kernels::copy_twice(isa_named(isa), streamed.data(), cached.data(), in.data(), in.size());
-  });
   module.def("fill_identity", [](size_t dtype, size_t op, Out out) {
     fill_identity(dtype_at(dtype), op_at(op), out.data(), out.size() / size_of(dtype_at(dtype)));
   });

@@ -147,19 +147,6 @@ void reduce(const Isa& isa, const Reduction& how, void* out, const void* const* 
   }
 }
 
-void copy_twice(const Isa& isa, void* streamed, void* cached, const void* in, size_t bytes) {
-  char *first = static_cast<char*>(streamed), *second = static_cast<char*>(cached);
-  const char* from = static_cast<const char*>(in);
-  const size_t begin = std::min(bytes, -reinterpret_cast<uintptr_t>(first) % kLineBytes);
-  const size_t end = bytes - (bytes - begin) % kLineBytes;
-  for (char* to : {first, second}) {
-    std::memcpy(to, from, begin);
-    std::memcpy(to + end, from + end, bytes - end);
-  }
-  isa.copy_twice(first + begin, second + begin, from + begin, end - begin);
-  fence_streamed_stores();
-}
-
 void convert(const Isa& isa, Dtype to, void* out, Dtype from, const void* in, size_t count) {
   const Pass pass = to == Dtype::float32 ? passes_for(isa, from).widen : passes_for(isa, to).narrow;
   pass(out, in, in, count, 1, false);
@@ -184,10 +171,6 @@ void copy(Store store, Dtype dtype, void* out, const void* in, size_t count) {
 #else
   std::memcpy(out, in, bytes);
 #endif
-}
-
-void copy_twice(void* streamed, void* cached, const void* in, size_t bytes) {
-  kernels::copy_twice(kernels::fastest_isa(), streamed, cached, in, bytes);
 }
 
 void convert(Dtype to, void* out, Dtype from, const void* in, size_t count) {

@@ -47,9 +47,6 @@ enum class Store : uint8_t {
 // The two arrays may not overlap.
 void copy(Store, Dtype, void* out, const void* in, size_t count);
 
-// Two copies in one pass, the first of them past the cache.
-void copy_twice(void* streamed, void* cached, const void* in, size_t bytes);
-
 // Between a 16-bit float type and float32, either way. Rounds to nearest even.
 void convert(Dtype to, void* out, Dtype from, const void* in, size_t count);
 

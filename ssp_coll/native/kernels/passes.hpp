@@ -34,7 +34,6 @@ struct Isa {
   const char* name;
   DtypePasses dtypes[8];  // by Dtype
   Pass copy;              // its scalars are bytes
-  void (*copy_twice)(char* streamed, char* cached, const char* in, size_t bytes);  // whole lines
 };
 
 extern const Isa kSse2, kAvx2, kNeon;
@@ -45,7 +44,6 @@ std::vector<const Isa*> usable_isas();
 // As in kernels.hpp, on a chosen instruction set.
 void reduce(const Isa&, const Reduction&, void* out, const void* const* inputs, size_t input_count,
             size_t count);
-void copy_twice(const Isa&, void* streamed, void* cached, const void* in, size_t bytes);
 void convert(const Isa&, Dtype to, void* out, Dtype from, const void* in, size_t count);
 
 }  // namespace ssp::kernels

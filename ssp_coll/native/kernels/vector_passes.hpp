@@ -227,20 +227,6 @@ struct Loop {
   }
 };
 
-void copy_lines_twice(char* streamed, char* cached, const char* in, size_t bytes) {
-  for (size_t line = 0; line < bytes; line += kLineBytes) {
-    const size_t ahead = line + kLinesAhead * kLineBytes;
-    __builtin_prefetch(in + ahead);  // also into the next piece
-    if (ahead < bytes) __builtin_prefetch(cached + ahead, 1);
-    for (size_t i = line; i < line + kLineBytes; i += sizeof(Words)) {
-      Words words;
-      std::memcpy(&words, in + i, sizeof words);
-      store_past_cache(streamed + i, words);
-      std::memcpy(cached + i, &words, sizeof words);
-    }
-  }
-}
-
 template <class Element, class Operator>
 constexpr Fold fold() {
   using Accumulator = Plain<typename Element::Scalar>;
@@ -285,6 +271,5 @@ constexpr Isa describe_isa(const char* name) {
           {real_passes<Float16>(), real_passes<Bfloat16>(), real_passes<Plain<float>>(),
            real_passes<Plain<double>>(), complex_passes<float>(), complex_passes<double>(),
            integer_passes<int32_t>(), integer_passes<int64_t>()},
-          Loop<Bytes, Bytes, Bytes, First>::run,
-          copy_lines_twice};
+          Loop<Bytes, Bytes, Bytes, First>::run};
 }

@@ -76,8 +76,8 @@ class Gil {
   std::optional<nb::gil_scoped_release> released_;
 };
 
-// Whether the caller stays for the result.
-enum class Stay { no, with_gil, without_gil };
+// How the caller stays in the engine.
+enum class Stay { with_gil, without_gil };
 
 // Why `begin` did not begin a call.
 enum Refusal { kNone, kBusy, kHalted, kSpentBuffer, kBufferAsOut };
@@ -147,7 +147,7 @@ class AllreduceHandle : public ChannelHandle {
   // `held` keeps `out` alive, and is what `collect` returns.
   int begin(uintptr_t x, uintptr_t out, nb::object held) {
     if (held_) return kBusy;
-    return run(reinterpret_cast<void*>(x), reinterpret_cast<void*>(out), held, Stay::no,
+    return run(reinterpret_cast<void*>(x), reinterpret_cast<void*>(out), held, Stay::without_gil,
                [](Visit&, Gil&) {});
   }
 
@@ -252,11 +252,8 @@ class AllreduceHandle : public ChannelHandle {
       if (engine.halted() || collective.ended()) return kHalted;
       if (collective.owns(out)) return kBufferAsOut;
       if (collective.owns(x) && !collective.is_lent(x)) return kSpentBuffer;
-      // Keeping pace with a reader pays only if it has a core, and answers at once.
-      const bool patient = stay != Stay::no && !driver->crowded() && !engine.injects_latency();
-      collective.begin_call(x, out, patient);
+      collective.begin_call(x, out);
       then(visit, gil);
-      collective.hurry();
       auto settled = [&] { return collective.taken() || engine.halted(); };
       while (!settled()) visit.wait(settled, 1s);
       collective.let_go_of_input();
