@@ -13,7 +13,8 @@ from ssp_coll._allreduce.state import AllreduceState
 from ssp_coll._arrays import views
 from ssp_coll._arrays.devices import HOST
 from ssp_coll._common.checks import check_integer
-from ssp_coll._errors import MismatchError, UsageError
+from ssp_coll._errors import MismatchError, SspError, UsageError
+from ssp_coll._runtime.names import is_builtin
 from ssp_coll._runtime.session import Session
 
 # A header starts with four words: callers, their roots, the squares of those, and the length of the
@@ -38,14 +39,14 @@ def broadcast(session: Session, x: Any, root: Any) -> Any:
         result = HOST.copy(given.array)
         _write_header(header, given, result)
 
-    header = FastCall(_state(session, "broadcast", _HEADER_WORDS))(header)
+    header_state = _state(session, "broadcast", _HEADER_WORDS)
+    header = FastCall(header_state)(header)
     callers, roots, squares, length = header[:4].tolist()
     if (roots, squares) != (callers * root, callers * root * root):
         message = f"Ranks disagree on the root of a broadcast: it is {root} on rank {session.rank}"
         raise session.fatal(MismatchError(message, ranks=[session.rank]))
     if length == 0:
-        message = f"Rank {root} ended before the broadcast that it is the root of"
-        raise session.fatal(MismatchError(message, code="E112", ranks=[root]))
+        raise _root_ended(session, root, "before")
 
     body = _bytes(header)[_HEADER_START:]
     storage, dtype, shape, kind = json.loads(body[:length].tobytes())
@@ -54,27 +55,50 @@ def broadcast(session: Session, x: Any, root: Any) -> Any:
     if length + result.nbytes <= len(body):
         _bytes(result)[:] = body[length : length + result.nbytes]
     else:
-        _pass_on(session, _bytes(result), is_root)
+        try:
+            _pass_on(session, _bytes(result), root)
+        except BaseException as error:  # A later broadcast would meet the rest of these pieces.
+            header_state.poison(error)
+            raise
     return (given.kind if given else views.kind_named(kind)).wrap(result, dtype)
+
+
+def first_present_rank(session: Session) -> int:
+    """As a barrier, but returns the lowest rank that came to it and had not ended."""
+    present = np.zeros(session.size, np.int64)
+    present[session.rank] = 1
+    return int(FastCall(_state(session, "roll_call", session.size))(present).argmax())
 
 
 def join_as_ended_rank(session: Session) -> None:
     """Opens the builtins that peers have begun to use since this rank ended."""
-    for key, offers in session.driver.offers().items():
-        with session.lock:
-            if key.startswith("!") and key[1:] not in session.builtins:
-                AllreduceState.adopt(session, key[1:], next(iter(offers.values())), builtin=True)
+    with session.names.lock:
+        for key, offers in session.driver.unopened_offers().items():
+            if is_builtin(key):
+                AllreduceState.adopt(session, key, next(iter(offers.values())))
 
 
 def _state(session: Session, name: str, words: int) -> AllreduceState:
     session.check_open()
-    with session.lock:
-        state = session.builtins.get(name)
+    with session.names.lock:
+        state = session.names.get(name, builtin=True)
         if not isinstance(state, AllreduceState):
             # In a hypercube, one rank's data reaches each of the others once.
             signature = Signature((words,), "int64", "sum", 0, "once", "hypercube")
             state = AllreduceState(session, name, signature, views.NUMPY, builtin=True)
     return state
+
+
+def _root_ended(session: Session, root: int, when: str) -> SspError:
+    message = f"Rank {root} ended {when} the broadcast that it is the root of"
+    return session.fatal(
+        MismatchError(
+            message,
+            code="E112",
+            ranks=[root],
+            fix="Keep the root running until its broadcast returns.",
+        )
+    )
 
 
 def _bytes(array: views.Array) -> views.Array:
@@ -92,7 +116,8 @@ def _write_header(header: views.Array, given: views.View, data: views.Array) -> 
     body[: len(description)] = np.frombuffer(description, np.uint8)
 
 
-def _pass_on(session: Session, data: views.Array, is_root: bool) -> None:
+def _pass_on(session: Session, data: views.Array, root: int) -> None:
+    is_root = root == session.rank
     state = _state(session, "broadcast data", _PIECE_WORDS)
     call = FastCall(state)
     last = np.zeros(_PIECE_WORDS, np.int64)
@@ -103,7 +128,7 @@ def _pass_on(session: Session, data: views.Array, is_root: bool) -> None:
             _bytes(last)[: len(piece)] = piece
         if is_root:
             call(words, words)
-        else:
-            state.abstain(words)
+        elif not state.abstain(words):
+            raise _root_ended(session, root, "in the middle of")
         if words is last:
             piece[:] = _bytes(last)[: len(piece)]

@@ -8,7 +8,7 @@ from ssp_coll import _engine
 from ssp_coll._allreduce.state import AllreduceState
 
 
-class FastCall(_engine.Callable):
+class FastCall(_engine.FastCallBase):
     """The native `__call__(x, out=None)` comes back to these methods when it needs help."""
 
     def __init__(self, state: AllreduceState) -> None:
@@ -19,7 +19,7 @@ class FastCall(_engine.Callable):
 
     def _call_slowly(self, x: Any, out: Any) -> Any:
         """The engine declined the arguments, and has sent nothing."""
-        request = self._state.start(x, out)
+        request = self._state.start(x, out, blocking=True)
         try:
             self._attach(self._state.channel)
             return request.wait()

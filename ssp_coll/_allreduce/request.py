@@ -8,24 +8,39 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ssp_coll._allreduce.state import AllreduceState
 
+_UNFINISHED = object()
+
 
 class Request:
     """A call that `WeakAllreduce.start` began. It goes on in the background."""
 
     __module__ = "ssp_coll"
-    _finish: Callable[[], Any] | None = None  # for __del__, if an interrupt cuts __init__ short
+    _result: Any = None  # for __del__, if an interrupt cuts __init__ short
 
-    def __init__(self, state: AllreduceState, finish: Callable[[], Any]) -> None:
+    def __init__(self, state: AllreduceState) -> None:
         self._state = state
-        self._finish = finish
-        self._result: Any = None
+        self._result = _UNFINISHED
 
     def test(self) -> bool:
-        """Whether the result is ready. Never blocks, and so never times out."""
+        """Looks at the call without blocking, and so never times out.
+
+        Returns:
+            Whether `wait` would return at once.
+
+        Raises:
+            SspError: The call can never finish; see `ssp_coll.weak_allreduce`.
+        """
         return self._settle(self._poll)
 
     def wait(self) -> Any:
-        """The result. A second call returns the same object."""
+        """Waits for the call to finish.
+
+        Returns:
+            The result, which is `out` if one was given. A second call returns the same object.
+
+        Raises:
+            SspError: The call can never finish; see `ssp_coll.weak_allreduce`.
+        """
         self._settle(self._block)
         return self._result
 
@@ -45,7 +60,7 @@ class Request:
         return True
 
     def _settle(self, advance: Callable[[], bool]) -> bool:
-        if self._finish is None:
+        if self._result is not _UNFINISHED:
             return True
         state = self._state
         state.check_usable()
@@ -53,13 +68,14 @@ class Request:
             if not advance():
                 return False
             state.check_usable()
-            self._result, self._finish = self._finish(), None
-            state.channel.collect()
+            if finish := state.channel.result():  # Unless another thread's wait came first.
+                self._result = finish()
+                state.channel.collect()
         except BaseException as error:
             state.poison(error)
             raise
         return True
 
     def __del__(self) -> None:
-        if self._finish is not None:
-            self._state.orphan()
+        if self._result is _UNFINISHED:
+            self._state.drop_request()

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ssp_coll import _engine
-from ssp_coll._arrays.dtypes import DTYPES, check_dtype
+from ssp_coll._arrays.dtypes import check_dtype
 from ssp_coll._common.checks import check_choice, check_integer, check_staleness
 from ssp_coll._errors import UsageError
 
-_NATIVE_OPS = {"sum": 0, "mean": 0, "prod": 1, "min": 2, "max": 3}
+_OPS = (*_engine.Op.__members__, "mean")
 
 
 class Signature(NamedTuple):
@@ -28,7 +28,7 @@ def make_signature(
 
     dtype = check_dtype(dtype)
     staleness = check_staleness(staleness)
-    check_choice("op", op, tuple(_NATIVE_OPS))
+    check_choice("op", op, _OPS)
     check_choice("algorithm", algorithm, ("auto", *ALGORITHMS))
     if delivery is None and staleness > 0:
         raise UsageError(
@@ -55,15 +55,15 @@ def make_signature(
     return Signature(_check_shape(shape), dtype, op, staleness, delivery, algorithm)
 
 
-def native_spec(
-    dtype: str, op: str, staleness: int, delivery: str
-) -> tuple[int, int, bool, bool, int]:
-    return DTYPES.index(dtype), _NATIVE_OPS[op], op == "mean", delivery == "once", staleness
+def native_spec(dtype: str, op: str, staleness: int, delivery: str) -> _engine.Spec:
+    mean = op == "mean"
+    native_op = _engine.Op["sum" if mean else op]
+    return _engine.Spec(_engine.Dtype[dtype], native_op, mean, delivery == "once", staleness)
 
 
 def wire_dtype(dtype: str, op: str, delivery: str) -> str:
     """The type in which values travel."""
-    return DTYPES[_engine.wire_dtype(native_spec(dtype, op, 0, delivery))]
+    return native_spec(dtype, op, 0, delivery).wire_dtype.name
 
 
 def _check_shape(shape: Any) -> tuple[int, ...]:

@@ -19,15 +19,16 @@ from ssp_coll._arrays import views
 from ssp_coll._arrays.devices import HOST, Device, Gpu
 from ssp_coll._arrays.dtypes import storage_dtype
 from ssp_coll._arrays.views import Array, Kind, View
+from ssp_coll._common.log import log
 from ssp_coll._errors import ResourceError, UnwaitedRequestWarning, UsageError
-from ssp_coll._runtime.collective import Collective
+from ssp_coll._runtime.collective import PLAN, Collective
+from ssp_coll._runtime.condition import Condition
+from ssp_coll._runtime.names import is_builtin, name_of
 from ssp_coll._runtime.session import Session, fabric_errors
 from ssp_coll._runtime.stats import Stats
-from ssp_coll._runtime.waiting import Condition, wait
+from ssp_coll._runtime.waiting import wait
 
-# The native Refusal and GpuDirect.
-_HALTED, _SPENT_BUFFER = 2, 3
-_GPUDIRECT = ("auto", "require", "off")
+_Refusal = _engine.Refusal
 _MAX_BYTES = 2**48
 
 
@@ -59,43 +60,46 @@ class AllreduceState(Collective):
         *,
         builtin: bool = False,
         follow_first_call: bool = False,
+        **context: Any,
     ) -> None:
-        """Its memory goes to the device of `kind`, or of the first contribution.
+        """The name's memory goes to the device of `kind`, or of its first contribution.
 
-        The caller holds `session.lock`.
+        `context` is for the peers. The caller holds `session.names.lock`.
         """
         from ssp_coll._plans import choose_algorithm
 
-        super().__init__(session, name, {"kind": "allreduce", **signature._asdict()}, builtin)
-        self.signature = signature
-        self.kind = kind
-        """That of the last contribution, which a flush's result takes."""
-        self.claimed = False
-        """Whether the program has opened the name, and not just a flush."""
         self._storage = storage_dtype(signature.dtype)
-        self._orphaned = False
-        self._rounds = 0
-        self._device: Device = HOST
-
         nbytes = math.prod(signature.shape) * self._storage.itemsize
         if nbytes > _MAX_BYTES:
-            raise ResourceError(f"{self.label} would need {nbytes} bytes", ranks=[session.rank])
-        self.algorithm = signature.algorithm
+            raise ResourceError(f"{name!r} would need {nbytes} bytes", ranks=[session.rank])
+        self.algorithm, why = signature.algorithm, "as asked"
         if self.algorithm == "auto":
+            stale, shared_memory = signature.staleness > 0, "shm" in session.transport
             self.algorithm = choose_algorithm(
-                nbytes,
-                session.rank_map,
-                stale=signature.staleness > 0,
-                shared_memory="shm" in session.transport,
+                nbytes, session.rank_map, stale=stale, shared_memory=shared_memory
             )
+            why = f"chosen for {session.size} ranks on {session.transport}"
+        log.info(
+            "%r takes %s, %s: %d bytes, staleness %d",
+            name,
+            self.algorithm,
+            why,
+            nbytes,
+            signature.staleness,
+        )
+
+        terms = {"kind": "allreduce", **signature._asdict(), PLAN: self.algorithm}
+        super().__init__(session, name, terms, builtin)
+        self.signature = signature
+        self.kind = kind
+        """The array kind of the last contribution; flush returns this kind."""
+        self.claimed = False
+        """Whether the program has opened the name, and not just a flush."""
+        self._context = context
+        self._device: Device = HOST
         if not follow_first_call:
             self._open(kind)
-        self.register()
-
-    @property
-    def round(self) -> str:
-        """Names the current round, alike on all ranks."""
-        return f"{self._rounds} {self.key}"
+        session.names.add(self)
 
     @property
     def is_open(self) -> bool:
@@ -120,12 +124,12 @@ class AllreduceState(Collective):
 
         session = self.session
         shape, dtype, op, staleness, delivery, _ = self.signature
-        with session.lock, fabric_errors(session.rank):
+        with session.names.lock, fabric_errors(session.rank):
             if self.is_open:
                 return self.channel
             self.channel = channel = _engine.Allreduce(
                 session.driver,
-                self.identity(kind=kind.name),
+                self.identity(kind=kind.name, **self._context),
                 program(
                     self.algorithm,
                     session.rank,
@@ -142,25 +146,28 @@ class AllreduceState(Collective):
             channel.fast_dtype = self._storage
         return channel
 
-    def _gpu_options(self, gpu: int) -> tuple[int, list[int], int]:
+    def _gpu_options(self, gpu: int) -> tuple[int, list[int], _engine.GpuDirect]:
         from ssp_coll._allreduce import kernels
 
         code = kernels.source(self.signature.dtype, self.signature.op, self.signature.delivery)
         handles = [function.ptr for function in kernels.load(code, gpu)]
-        return gpu, handles, _GPUDIRECT.index(self.session.settings.gpudirect)
+        return gpu, handles, _engine.GpuDirect[self.session.settings.gpudirect]
 
     @classmethod
     def adopt(
-        cls, session: Session, name: str, offer: tuple[str, str], *, builtin: bool = False
+        cls, session: Session, key: str, offer: _engine.Offer, **context: Any
     ) -> AllreduceState:
         """Opens a name with the signature that a peer gave it."""
-        terms, context = map(json.loads, offer)
-        if terms.pop("kind") != "allreduce":
+        name, terms = name_of(key), json.loads(offer.signature)
+        if terms["kind"] != "allreduce":
             raise UsageError(f"{name!r} is a table", fix="Call its own flush().")
-        signature = Signature(**terms)._replace(shape=tuple(terms["shape"]))
-        return cls(session, name, signature, views.kind_named(context["kind"]), builtin=builtin)
+        terms["shape"] = tuple(terms["shape"])
+        signature = Signature(*(terms[field] for field in Signature._fields))
+        kind = views.kind_named(json.loads(offer.context)["kind"])
+        return cls(session, name, signature, kind, builtin=is_builtin(key), **context)
 
-    def start(self, x: Any, out: Any) -> Request:
+    def start(self, x: Any, out: Any, *, blocking: bool = False) -> Request:
+        """A `blocking` caller waits at once, and poisons the name if anything stops it."""
         self.check_usable()
         given = view_argument(x, "x", self.signature, self.label)
         channel = self.channel if self.is_open else self._open(given.kind)
@@ -176,39 +183,25 @@ class AllreduceState(Collective):
         is_simple = type(x) is np.ndarray or given.kind.form in ("number", "scalar")
         fast_type = type(x) if is_simple else None
         request = self._begin(
-            finish, channel.begin, device.address(source), device.address(target), target
+            channel.begin, device.address(source), device.address(target), finish, blocking
         )
         # No call may follow, since Python could raise an interrupt there and leave the name usable.
         self.kind, channel.fast_type = given.kind, fast_type
         return request
 
-    def abstain(self, out: Array) -> None:
-        """A blocking call, at staleness 0, to which this rank contributes nothing."""
+    def abstain(self, out: Array) -> int:
+        """Takes part in a call at staleness 0 without contributing. Returns how many ranks did."""
         self.check_usable()
-        self._begin(lambda: None, self.channel.begin, 0, HOST.address(out), out).wait()
+        self._begin(self.channel.begin, 0, HOST.address(out), lambda: out, True).wait()
+        return self.channel.contributors()
 
-    def flush(self) -> Any:
-        request = self.start_flush(one_name=True)
-        try:
-            return request.wait()
-        except BaseException as error:  # Also an interrupt as the wait begins.
-            self.poison(error)
-            raise
-
-    def start_flush(self, *, one_name: bool) -> Request:
+    def start_flush(self, *, in_flush_all: bool = False) -> Request:
+        """The caller waits for it, and poisons the name if anything stops it."""
         self.check_usable()
         begin = self.channel.begin_flush
         target, finish = self._prepare_result(self.kind, None)
         self._device.finish()
-
-        def finish_flush() -> Any:
-            with self.session.lock:
-                if one_name:
-                    self.session.recent_flushes.append(self.round)
-                self._rounds += 1
-            return finish()
-
-        return self._begin(finish_flush, begin, self._device.address(target), target, one_name)
+        return self._begin(begin, self._device.address(target), finish, in_flush_all)
 
     def buffer(self) -> Any:
         self.check_usable()
@@ -228,11 +221,10 @@ class AllreduceState(Collective):
         return array
 
     def check_idle(self) -> None:
-        if self._orphaned and self.channel.test():
-            self._orphaned = False
-            self.channel.collect()
-        if self.channel.busy():
-            raise UsageError(f"{self.label} still has an unfinished call", code="E103")
+        """Raises unless a call could begin. It opens a name that was never called."""
+        self.check_usable()
+        if self.channel.admit() is _Refusal.busy:
+            raise self._still_busy()
 
     def await_result(self) -> None:
         need = self.channel.need()
@@ -245,20 +237,17 @@ class AllreduceState(Collective):
             what = f"call {self.channel.clock()} of {self.label}"
         wait(self.session, Condition(what, [self], wants_flush=flushing or self.builtin))
 
-    def orphan(self) -> None:
+    def drop_request(self) -> None:
         """The unfinished call's request is gone."""
-        if not (self.closed or self.session.closed or self._error or self.session.driver.forked):
-            self._orphaned = True
+        if not self.session.driver.forked and self.channel.drop():
             self._warn_unwaited()
 
     def stop_calls(self) -> None:
-        if self.session.driver.forked:
-            return
-        self.channel.fast_dtype = None
-        unwaited = self.channel.busy() and not (self._orphaned or self._error)
-        self.channel.abandon()
-        if unwaited:
+        if not self.session.driver.forked and self.channel.stop() and not self._error:
             self._warn_unwaited()
+
+    def _still_busy(self) -> UsageError:
+        return UsageError(f"{self.label} still has an unfinished call", code="E103")
 
     def _warn_unwaited(self) -> None:
         warnings.warn(
@@ -268,35 +257,32 @@ class AllreduceState(Collective):
             stacklevel=4,
         )
 
-    def _begin(
-        self, finish: Callable[[], Any], begin: Callable[..., int], *arguments: Any
-    ) -> Request:
-        self.check_idle()
+    def _begin(self, begin: Callable[..., _Refusal], *arguments: Any) -> Request:
         try:
             refusal = begin(*arguments)
-            if not refusal:
-                return Request(self, finish)
-            if refusal == _HALTED:
+            if refusal is _Refusal.none:
+                return Request(self)
+            if refusal is _Refusal.halted:
                 self.check_usable()
                 self.check_handshake()
                 self.session.check_job()
         except BaseException as error:
             self.poison(error)
             raise
-        if refusal == _SPENT_BUFFER:
+        if refusal is _Refusal.spent_buffer:
             raise UsageError(
                 "x is from buffer(), and was given up when it was passed before",
                 fix="Call buffer() again for each contribution.",
             )
-        raise UsageError(f"{self.label} still has an unfinished call", code="E103")
+        raise self._still_busy()
 
     def _prepare_result(self, kind: Kind, out: Any) -> tuple[Any, Callable[[], Any]]:
-        """Where the engine writes, and what turns that into the caller's result."""
+        """Where the engine writes, and a function that keeps that alive and gives the result."""
         given = None if out is None else view_argument(out, "out", self.signature, self.label)
         if given and self.channel.owns(given.kind.device.address(given.array)):
             raise UsageError("An array from buffer() cannot be out", fix="Pass an ordinary array.")
         if given and self._device.is_plain(given.array):
-            return given.array, lambda: out
+            return given.array, lambda _kept=given.array: out
         fresh = self._device.empty(self.signature.shape, self._storage)
 
         def finish() -> Any:

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ssp_coll import _engine
-from ssp_coll._allreduce import flush as flushing
 from ssp_coll._allreduce.fast_call import FastCall
+from ssp_coll._allreduce.flush import flush_name, flush_together
+from ssp_coll._allreduce.flush_all import flush_all as flush_every_name
 from ssp_coll._allreduce.request import Request
 from ssp_coll._allreduce.signature import Signature, make_signature
 from ssp_coll._allreduce.state import AllreduceState, view_argument
-from ssp_coll._api import communicator
-from ssp_coll._api.communicator import Communicator, session_of
+from ssp_coll._api.communicator import FAST_CALLS, Communicator, session_of
 from ssp_coll._arrays import cuda, views
 from ssp_coll._arrays.devices import HOST, current_gpu
 from ssp_coll._common.checks import check_name
@@ -26,11 +26,11 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _with_native_front(function: _Function) -> _Function:
-    """The engine makes the calls that match an entry of `Session.fast_calls`, and no others."""
+    """The engine makes the calls that match an entry of FAST_CALLS, and no others."""
     parameters = inspect.signature(function).parameters.values()
     bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
     doc = f"{function.__name__}{bare}\n--\n\n{inspect.getdoc(function) or ''}"
-    return _engine.by_name(function, doc, vars(communicator))
+    return _engine.by_name(function, doc, FAST_CALLS)
 
 
 @_with_native_front
@@ -61,12 +61,12 @@ def flush(name: str, *, comm: Communicator | None = None) -> Any:
     Returns `op` over every rank's last contribution ("latest"), or all that this rank has not been
     given yet ("once").
     """
-    return flushing.flush(session_of(comm), check_name(name))
+    return flush_name(session_of(comm), check_name(name))
 
 
 def flush_all(*, comm: Communicator | None = None) -> dict[str, Any]:
     """Flushes every allreduce at once, also those that only other ranks have used."""
-    return flushing.flush_all(session_of(comm))
+    return flush_every_name(session_of(comm))
 
 
 def stats(name: str, *, comm: Communicator | None = None) -> Stats:
@@ -111,8 +111,8 @@ class WeakAllreduce(FastCall):
         signature = make_signature(shape, dtype, op, staleness, delivery, algorithm)
         session = session_of(comm)
         session.check_open()
-        with session.lock:
-            if getattr(session.collectives.get(name), "claimed", False):
+        with session.names.lock:
+            if getattr(session.names.get(name), "claimed", False):
                 raise UsageError(
                     f"The name {name!r} is already in use",
                     fix="Give each quantity its own name, or close the earlier one on every rank.",
@@ -137,7 +137,7 @@ class WeakAllreduce(FastCall):
 
     def flush(self) -> Any:
         """See `ssp_coll.flush`."""
-        return self._state.flush()
+        return flush_together([self._state])[0]
 
     def stats(self) -> Stats:
         return self._state.stats()
@@ -152,7 +152,7 @@ class WeakAllreduce(FastCall):
 
 
 def _collective(session: Session, name: str) -> Collective:
-    if collective := session.collectives.get(check_name(name)):
+    if collective := session.names.get(check_name(name)):
         return collective
     raise UsageError(f"This rank has no collective named {name!r}", code="E106")
 
@@ -169,8 +169,8 @@ def _fast_call_for(
 ) -> FastCall:
     check_name(name)
     session.check_open()
-    with session.lock:
-        state = session.collectives.get(name)
+    with session.names.lock:
+        state = session.names.get(name)
         if isinstance(state, AllreduceState):  # The call itself checks x.
             shape, dtype, kind = state.signature.shape, state.signature.dtype, state.kind
         else:
@@ -180,7 +180,7 @@ def _fast_call_for(
         if out is not None:  # Checked now, so that a refused first call leaves the name unused.
             view_argument(out, "out", signature, repr(name))
         fast_call = FastCall(_open(session, name, signature, kind))
-        session.fast_calls[name] = staleness, op, delivery, algorithm, fast_call
+        session.names.remember_call(name, (staleness, op, delivery, algorithm), fast_call)
     return fast_call
 
 
@@ -192,7 +192,7 @@ def _open(
     *,
     follow_first_call: bool = False,
 ) -> AllreduceState:
-    state = session.collectives.get(name) or AllreduceState(
+    state = session.names.get(name) or AllreduceState(
         session, name, signature, kind, follow_first_call=follow_first_call
     )
     if not isinstance(state, AllreduceState):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import threading
 from types import TracebackType
@@ -17,6 +16,9 @@ from ssp_coll._runtime.session import Session
 
 _DEFAULT_TIMEOUT = 300.0
 
+FAST_CALLS: dict[Communicator | None, dict[str, tuple[Any, ...]]] = {}
+"""Where the native `weak_allreduce` finds a name: by communicator, with None for the default."""
+
 
 class Communicator:
     """A group of ranks, made by `init`. As a context manager it closes itself."""
@@ -25,6 +27,7 @@ class Communicator:
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        FAST_CALLS[self] = session.names.fast_calls
 
     @property
     def rank(self) -> int:
@@ -54,7 +57,7 @@ class Communicator:
 
     def close(self) -> None:
         """Ends this rank cleanly, and serves the others until all have ended or one fails."""
-        shutdown.close([self._session])
+        self._close("")
 
     def __enter__(self) -> Communicator:
         return self
@@ -65,10 +68,14 @@ class Communicator:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        shutdown.close([self._session], shutdown.describe_exit(error) if error else "")
+        self._close(shutdown.describe_exit(error) if error else "")
 
     def __repr__(self) -> str:
         return f"<Communicator: rank {self.rank} of {self.size} on {self.transport}>"
+
+    def _close(self, failure: str) -> None:
+        FAST_CALLS.pop(self, None)
+        shutdown.close([self._session], failure)
 
     def _counters(self) -> dict[str, int]:
         return self._session.driver.counters()
@@ -76,18 +83,18 @@ class Communicator:
 
 _lock = threading.Lock()
 _world: Communicator | None = None
-default: Communicator | None = None
+_default: Communicator | None = None
 
 
 def init(
-    mpi_comm: Any = None, *, transport: str = "auto", timeout: float = _DEFAULT_TIMEOUT
+    mpi_comm: Any = None, *, transport: str = "auto", timeout: float | None = None
 ) -> Communicator:
     """Joins the job that started this process, or the ranks of an mpi4py communicator.
 
     Every rank calls it. Without `mpi_comm`, a second call returns the first one's communicator
     while that is open. The first communicator is the default one until it is closed.
     """
-    global _world, default
+    global _world, _default
     from ssp_coll._common.settings import TRANSPORTS
 
     if not isinstance(transport, str) or transport not in TRANSPORTS:
@@ -95,10 +102,10 @@ def init(
             f"transport={transport!r} is unknown",
             fix=f"Use one of {', '.join(TRANSPORTS)}.",
         )
-    if not isinstance(timeout, numbers.Real) or math.isnan(timeout) or timeout <= 0:
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout > 0):
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    if default and default._session.driver.forked:
-        default._session.check_open()
+    if _default and _default._session.driver.forked:
+        _default._session.check_open()
 
     with _lock:
         if mpi_comm is None and _world and not _world._session.closed:
@@ -106,23 +113,28 @@ def init(
         comm = _join(mpi_comm, transport, timeout)
         if mpi_comm is None:
             _world = comm
-        if default is None or default._session.closed:
-            default = comm
+        if _default is None or _default._session.closed:
+            _default = comm
+            FAST_CALLS[None] = FAST_CALLS[comm]
     return comm
 
 
-def session_of(comm: Communicator | None) -> Session:
+def communicator_of(comm: Communicator | None) -> Communicator:
     if comm is None:
-        comm = default or init()
+        return _default or init()
     if not isinstance(comm, Communicator):
         raise UsageError(
             f"comm must come from ssp_coll.init(), not be a {type(comm).__name__}",
             fix="For an mpi4py communicator, pass comm=ssp_coll.init(mpi_comm).",
         )
-    return comm._session
+    return comm
 
 
-def _join(mpi_comm: Any, transport: str, timeout: float) -> Communicator:
+def session_of(comm: Communicator | None) -> Session:
+    return communicator_of(comm)._session
+
+
+def _join(mpi_comm: Any, transport: str, timeout: float | None) -> Communicator:
     from ssp_coll import _bootstrap
     from ssp_coll._common.settings import load_settings
 
@@ -131,24 +143,22 @@ def _join(mpi_comm: Any, transport: str, timeout: float) -> Communicator:
         show_log(settings.log)
     if transport == "auto":
         transport = settings.transport
-    if timeout == _DEFAULT_TIMEOUT and settings.timeout:
-        timeout = settings.timeout
+    timeout = float(timeout or settings.timeout or _DEFAULT_TIMEOUT)
     job = _bootstrap.join(mpi_comm, timeout=timeout, settings=settings)
     try:
-        session = Session(job, settings, transport, float(timeout))
+        session = Session(job, settings, transport, timeout, builtins.join_as_ended_rank)
     finally:
         job.close()
-    session.while_ended.append(builtins.join_as_ended_rank)
     close_at_exit(session)
     return Communicator(session)
 
 
-def _reuse(comm: Communicator, transport: str, timeout: float) -> Communicator:
+def _reuse(comm: Communicator, transport: str, timeout: float | None) -> Communicator:
     if transport not in ("auto", comm.transport):
         raise UsageError(
             f"The job is already connected over {comm.transport}, not {transport}",
             fix="Call init(transport=...) before anything else, or close the communicator first.",
         )
-    if timeout != _DEFAULT_TIMEOUT:
-        comm._session.timeout = float(timeout)
+    if timeout:
+        comm._session.set_timeout(float(timeout))
     return comm

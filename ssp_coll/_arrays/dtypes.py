@@ -6,19 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ssp_coll import _engine
 from ssp_coll._errors import UsageError
 
-# In the order of the native core's enums.
-DTYPES = (
-    "float16",
-    "bfloat16",
-    "float32",
-    "float64",
-    "complex64",
-    "complex128",
-    "int32",
-    "int64",
-)
+DTYPES = tuple(_engine.Dtype.__members__)
 
 
 def check_dtype(dtype: Any) -> str:

@@ -9,8 +9,12 @@ from typing import Any
 from ssp_coll import _engine
 from ssp_coll._common.wording import list_ranks
 from ssp_coll._errors import MismatchError, SspError, UsageError
+from ssp_coll._runtime.meetings import FLUSH_ALL, unknown_flush
 from ssp_coll._runtime.session import Session
 from ssp_coll._runtime.stats import Stats
+
+PLAN = "the algorithm chosen"
+"""The last of the terms, which ranks work out for themselves."""
 
 
 class Collective:
@@ -22,18 +26,18 @@ class Collective:
         self.session = session
         self.name = name
         self.builtin = builtin
-        self.key = f"!{name}" if builtin else session.key_of(name)
+        self.key = session.names.key_of(name, builtin=builtin)
         self.label = name if builtin else repr(name)
         self.closed = False
-        self._terms = json.dumps(terms)
+        self._terms = terms
         self._error: SspError | None = None
+        """Why the name was poisoned."""
 
-    def identity(self, **context: Any) -> tuple[str, str, str, str]:
-        return self.key, self.label, self._terms, self.session.context(self.key, **context)
-
-    def register(self) -> None:
-        session = self.session
-        (session.builtins if self.builtin else session.collectives)[self.name] = self
+    def identity(self, **context: Any) -> _engine.Identity:
+        """With the meetings held so far, by which a peer tells which flush the name belongs to."""
+        held = self.session.meetings.held
+        context |= {"flush_alls": held(FLUSH_ALL), "refusals": held(unknown_flush(self.key))}
+        return _engine.Identity(self.key, self.label, json.dumps(self._terms), json.dumps(context))
 
     def stop_calls(self) -> None:
         """Makes the engine drop an unfinished call's result, and take no more calls."""
@@ -60,17 +64,17 @@ class Collective:
             )
         self.stop_calls()
 
-    def check_handshake(self) -> None:
-        """Raises if the name's first use can never complete."""
-        if self.channel.connected():
-            return
+    def check_handshake(self) -> bool:
+        """Whether the name's first use is complete. Raises if it can never be."""
         session = self.session
+        if (state := self.channel.state()) is _engine.ChannelState.mismatched:
+            raise session.fatal(self._mismatch())
+        if state is not _engine.ChannelState.connecting:
+            return True
         # Read first, since a rank's offer always arrives before its end.
-        gone = session.driver.ended() - {session.rank}
-        offers = session.driver.offers().get(self.key, {})
-        terms = {rank: offer[0] for rank, offer in offers.items()} | {session.rank: self._terms}
-        if len(set(terms.values())) > 1:
-            raise session.fatal(self._mismatch({r: json.loads(t) for r, t in terms.items()}))
+        if not (gone := session.driver.ended() - {session.rank}):
+            return False
+        offers = session.driver.offers(self.key)
         # An ended rank still joins a barrier or a broadcast.
         if (absent := gone - offers.keys()) and not self.builtin:
             raise session.fatal(
@@ -81,6 +85,7 @@ class Collective:
                     ranks=sorted(absent),
                 )
             )
+        return False
 
     def stats(self) -> Stats:
         if self.session.driver.forked:
@@ -96,7 +101,7 @@ class Collective:
         session = self.session
         if session.driver.forked:
             return
-        with session.lock:
+        with session.names.lock:
             if self.closed or session.closed:
                 return
             self.closed = True
@@ -104,21 +109,23 @@ class Collective:
                 self.stop_calls()  # Its warning may have been made an error.
             finally:
                 self.channel.release()
-                del session.collectives[self.name]
-                session.fast_calls.pop(self.name, None)
-                session.generations[self.name] += 1
+                session.names.remove(self.name)
         self.report()
 
-    def _mismatch(self, terms: dict[int, dict[str, Any]]) -> MismatchError:
-        own = terms[self.session.rank]
+    def _mismatch(self) -> MismatchError:
+        """Words what the engine has found."""
+        offers = self.session.driver.offers(self.key)
+        terms = {rank: json.loads(offer.signature) for rank, offer in offers.items()}
+        own = terms[self.session.rank] = json.loads(json.dumps(self._terms))
         same_kind = all(theirs["kind"] == own["kind"] for theirs in terms.values())
-        differences = []
+        differences: list[str] = []
         for field in own if same_kind else ["kind"]:
             ranks_by_value = defaultdict(list)
             for rank, theirs in sorted(terms.items()):
                 value = theirs[field]
                 ranks_by_value[tuple(value) if isinstance(value, list) else value].append(rank)
-            if len(ranks_by_value) > 1:
+            # Ranks that differ in another term are bound to choose other plans too.
+            if len(ranks_by_value) > 1 and not (field == PLAN and differences):
                 values = (f"{v!r} on {list_ranks(ranks)}" for v, ranks in ranks_by_value.items())
                 differences.append(f"{field} is {' but '.join(values)}")
         others = [rank for rank, theirs in terms.items() if theirs != own]

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from ssp_coll._runtime.names import is_builtin
 
 Position = tuple[int, int]
 """A round and a clock."""
@@ -45,8 +47,8 @@ class RankState:
             return False
         if key in self.positions:
             return self.positions[key] < need
-        is_user_key = not key.startswith("!")
-        return not any(w.joins == key or (w.joins == EVERY_KEY and is_user_key) for w in self.waits)
+        joined_by = (key,) if is_builtin(key) else (key, EVERY_KEY)
+        return not any(wait.joins in joined_by for wait in self.waits)
 
 
 States = Mapping[int, RankState]
@@ -62,8 +64,19 @@ def awaited(states: States, rank: int, wait: Wait) -> dict[int, str]:
     return found
 
 
-def find_deadlock(states: States, rank: int) -> list[tuple[int, Wait, set[int]]]:
-    """If `rank` can never move: each wait that it is stuck behind, and whom that waits for."""
+class StuckWait(NamedTuple):
+    """A wait that can never end."""
+
+    rank: int
+    serial: int
+    what: str
+    wants_flush: bool
+    behind: Sequence[int]
+    """The stuck ranks that it waits for."""
+
+
+def find_deadlock(states: States, rank: int) -> list[StuckWait]:
+    """If `rank` can never move: its waits, and each wait that those are stuck behind."""
     blockers = {
         peer: [set(awaited(states, peer, wait)) for wait in state.waits]
         for peer, state in states.items()
@@ -72,13 +85,22 @@ def find_deadlock(states: States, rank: int) -> list[tuple[int, Wait, set[int]]]
     stuck = set(blockers)
     while free := {peer for peer in stuck if any(not ranks & stuck for ranks in blockers[peer])}:
         stuck -= free
+    waits = [
+        StuckWait(peer, wait.serial, wait.what, wait.wants_flush, sorted(ranks & stuck))
+        for peer in sorted(stuck)
+        for wait, ranks in zip(states[peer].waits, blockers[peer], strict=True)
+    ]
+    return stuck_behind(waits, rank)
 
-    involved, reached = [], [rank] if rank in stuck else []
-    for peer in reached:
-        for wait, ranks in zip(states[peer].waits, blockers[peer], strict=True):
-            involved.append((peer, wait, ranks & stuck))
-            reached.extend(sorted((ranks & stuck).difference(reached)))
-    return sorted(involved, key=lambda entry: entry[0])
+
+def stuck_behind(waits: Sequence[StuckWait], rank: int) -> list[StuckWait]:
+    """Those of `waits` that `rank` leads to. All ranks of one cycle get the same."""
+    reached: set[int] = set()
+    frontier = {rank}
+    while frontier:
+        reached |= frontier
+        frontier = {r for wait in waits if wait.rank in frontier for r in wait.behind} - reached
+    return [wait for wait in waits if wait.rank in reached]
 
 
 def find_laggards(states: States, rank: int, wait: Wait) -> dict[int, str]:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
-import threading
 import warnings
-from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -15,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import rdma
 from ssp_coll import _engine
 from ssp_coll._arrays import cuda
+from ssp_coll._common.log import log
 from ssp_coll._errors import (
     MismatchError,
     PeerLostError,
@@ -24,16 +22,24 @@ from ssp_coll._errors import (
     TransportError,
     UsageError,
 )
+from ssp_coll._runtime.blocked import BlockedThreads
+from ssp_coll._runtime.meetings import Meetings
+from ssp_coll._runtime.names import Names
 from ssp_coll._runtime.observer import current_observer
 
 if TYPE_CHECKING:
     from ssp_coll._bootstrap import Job
     from ssp_coll._common.settings import Settings
-    from ssp_coll._runtime.collective import Collective
 
-# By the native Failure::Kind.
-_FAILURES = (PeerLostError, TransportError, ResourceError, SspError, TransportError)
-_GPU_FAILURE = 4
+FlushListener = Callable[[dict[str, Any]], None]
+"""Gets the results of a flush_all, and takes out the names that it manages."""
+
+_FAILURES: dict[_engine.FailureKind, tuple[type[SspError], str]] = {
+    _engine.FailureKind.transport: (TransportError, "E301"),
+    _engine.FailureKind.resource: (ResourceError, "E401"),
+    _engine.FailureKind.internal: (SspError, "E501"),
+    _engine.FailureKind.gpu: (TransportError, "E303"),
+}
 
 
 @contextmanager
@@ -48,7 +54,17 @@ def fabric_errors(rank: int) -> Iterator[None]:
 
 
 class Session:
-    def __init__(self, job: Job, settings: Settings, transport: str, timeout: float) -> None:
+    """Other modules read its fields, and change them only through its methods."""
+
+    def __init__(
+        self,
+        job: Job,
+        settings: Settings,
+        transport: str,
+        timeout: float,
+        while_ended: Callable[[Session], None],
+    ) -> None:
+        """`while_ended` runs on every piece of news, for as long as this rank only serves."""
         from rdma.fabric import connect
         from ssp_coll._plans import RankMap
 
@@ -59,30 +75,13 @@ class Session:
         self.observer = current_observer()
         if self.observer:
             self.observer.join(job.rank, job.size)
+        self.while_ended = while_ended
         self.closed = False
-
-        self.lock = threading.RLock()
-        """Guards the tables below. Never held while waiting for a peer."""
-        self.collectives: dict[str, Collective] = {}
-        self.fast_calls: dict[str, tuple[int, str, str | None, str, _engine.Callable]] = {}
-        """For `weak_allreduce`: the keywords that last matched a name, and how to call it."""
-        self.builtins: dict[str, Collective] = {}
-        """The collectives behind barrier and broadcast."""
-        self.generations: Counter[str] = Counter()
-        """How often each name has been released."""
-        self.refused_flushes: Counter[str] = Counter()
-        self.recent_flushes: deque[str] = deque(maxlen=64)
-        """The last rounds that this rank ended with a flush of one name."""
-        self.flush_alls = 0
-        self.after_flush_all: list[Callable[[dict[str, Any]], None]] = []
-        """Each gets the results of a flush_all, and takes out the names that it manages."""
-        self.while_ended: list[Callable[[Session], None]] = []
-        """Each runs on every piece of news, for as long as this rank only serves."""
-        self.waits: dict[int, dict[str, Any]] = {}
-        """What each long-blocked thread waits for, as peers are told it."""
-        self.unresponsive: dict[int, str] = {}
-        """Ranks that a wait timed out on and that answered nothing, with the reason."""
-        self.failure_raised = False
+        self.names = Names()
+        self.peers = set(range(job.size)) - {job.rank}
+        self._flush_all_listeners: list[FlushListener] = []
+        self._unresponsive: dict[int, str] = {}
+        self._failure_raised = False
         self._state_printed = False
 
         topology, crowded = _agree(job, settings)
@@ -112,6 +111,14 @@ class Session:
                 traced=settings.trace is not None,
             )
         self.transport = connection.label
+        self.meetings = Meetings(self.driver, self.peers)
+        self.blocked_threads = BlockedThreads(self.driver)
+        waiting = "yields, as ranks outnumber cores" if crowded else "spins, then sleeps"
+        log.info(
+            "%s of %d uses %s; a waiter %s", self.who(job.rank), job.size, self.transport, waiting
+        )
+        if connection.network_warning and job.rank == 0:
+            warnings.warn(connection.network_warning, SlowTransportWarning, stacklevel=3)
         if connection.fallback_reason and job.rank == 0:
             warnings.warn(
                 f"Using TCP although there is an RDMA device: {connection.fallback_reason}",
@@ -119,21 +126,38 @@ class Session:
                 stacklevel=3,
             )
 
-    @property
-    def peers(self) -> set[int]:
-        return set(range(self.size)) - {self.rank}
-
     def who(self, rank: int) -> str:
         return f"rank {rank} on host {self.host_names[rank]}"
 
-    def key_of(self, name: str) -> str:
-        """What the engine calls the name: a released name comes back under a new key."""
-        return f"{self.generations[name]}:{name}"
+    def set_timeout(self, seconds: float) -> None:
+        self.timeout = seconds
+        self.driver.set_timeout(seconds)
 
-    def context(self, key: str, **more: Any) -> str:
-        """Goes to the peers with a name's first use, so that they can tell which flush it is in."""
-        flushes = {"flushes": list(self.recent_flushes), "flush_alls": self.flush_alls}
-        return json.dumps({**flushes, "refusals": self.refused_flushes[key], **more})
+    def listen_to_flush_all(self, listener: FlushListener) -> Callable[[], None]:
+        """Returns the function that ends the listening."""
+        self._flush_all_listeners.append(listener)
+        return lambda: self._flush_all_listeners.remove(listener)
+
+    def hand_out_flush_all(self, results: dict[str, Any]) -> None:
+        for listener in list(self._flush_all_listeners):
+            listener(results)
+
+    def give_up_on(self, rank: int, reason: str) -> None:
+        """A wait has timed out on a rank that answers nothing, so a clean end must not wait too."""
+        self._unresponsive[rank] = reason
+
+    def begin_closing(self) -> bool:
+        """False if the session is not this caller's to close."""
+        if self.driver.forked:
+            return False
+        with self.names.lock:
+            was_closed, self.closed = self.closed, True
+        return not was_closed
+
+    def report_unresponsive(self) -> None:
+        for rank, reason in self._unresponsive.items():
+            self.driver.report_loss(rank, reason)
+            self._failure_raised = True
 
     def check_open(self) -> None:
         if self.driver.forked:
@@ -145,8 +169,8 @@ class Session:
         """Raises if any rank has failed."""
         if not (failure := self.driver.failure()):
             return
-        kind, rank, witness, reason = failure
-        error = _FAILURES[kind]
+        rank, witness, reason = failure.rank, failure.witness, failure.reason
+        error, code = _FAILURES.get(failure.kind, (PeerLostError, "E201"))
         if error is PeerLostError:
             message, ranks = f"Lost {self.who(rank)}: {reason}", [rank]
         elif rank == witness:
@@ -154,8 +178,17 @@ class Session:
         else:
             message = f"The link between {self.who(rank)} and {self.who(witness)} failed: {reason}"
             ranks = [rank, witness]
-        self.failure_raised = True
-        raise self.fatal(error(message, ranks=ranks, code="E303" if kind == _GPU_FAILURE else ""))
+        raise self.job_failure(error(message, ranks=ranks, code=code))
+
+    def check_job_once(self) -> None:
+        """Raises a failure that the program has not yet been told of."""
+        if not self._failure_raised:
+            self.check_job()
+
+    def job_failure(self, error: SspError) -> SspError:
+        """As `fatal`, for the error that tells the program why the job has failed."""
+        self._failure_raised = True
+        return self.fatal(error)
 
     def fatal(self, error: SspError) -> SspError:
         """Prints this rank's state, once, as evidence for an error that is about to be raised."""

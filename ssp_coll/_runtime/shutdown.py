@@ -18,7 +18,7 @@ open_sessions: list[Session] = []
 
 def close(sessions: Sequence[Session], failure: str = "", linger: float = FAREWELL_SECONDS) -> None:
     """Ends this rank in all `sessions` before it waits in any, since peers may use any of them."""
-    closing = [session for session in sessions if _claim(session)]
+    closing = [session for session in sessions if session.begin_closing()]
     try:
         for session in closing:
             _announce(session, failure)
@@ -33,8 +33,8 @@ def close(sessions: Sequence[Session], failure: str = "", linger: float = FAREWE
             session.driver.shut_down(linger if session.driver.failure() else _GOODBYE_SECONDS)
             _write_records(session)
     for session in closing:
-        if not (failure or session.failure_raised):
-            session.check_job()
+        if not failure:
+            session.check_job_once()
 
 
 def describe_exit(error: BaseException) -> str:
@@ -45,24 +45,14 @@ def describe_exit(error: BaseException) -> str:
     return f"it exited on {type(error).__name__}" + (f": {first_line}" if first_line else "")
 
 
-def _claim(session: Session) -> bool:
-    if session.driver.forked:
-        return False
-    with session.lock:
-        was_closed, session.closed = session.closed, True
-    return not was_closed
-
-
 def _announce(session: Session, failure: str) -> None:
     if failure:
         session.driver.report_loss(session.rank, failure)
-    for rank, reason in session.unresponsive.items():  # It would never let a clean end finish.
-        session.driver.report_loss(rank, reason)
-        session.failure_raised = True
+    session.report_unresponsive()
     with warnings.catch_warnings():
         if session.driver.failure():
             warnings.simplefilter("ignore")
-        for collective in [*session.collectives.values(), *session.builtins.values()]:
+        for collective in session.names.all():
             try:
                 collective.stop_calls()
             except SspWarning as warning:  # Made an error, it must not keep the rank from ending.
@@ -77,14 +67,13 @@ def _serve(sessions: Sequence[Session]) -> None:
         if not session.driver.failure() and len(session.driver.ended()) < session.size
     ]:
         for session, news in serving:
-            for serve in session.while_ended:
-                serve(session)
+            session.while_ended(session)
             if len(session.driver.ended()) < session.size:
-                session.driver.wait([], news, SIGNAL_CHECK_SECONDS / len(serving))
+                session.driver.wait(None, news, SIGNAL_CHECK_SECONDS / len(serving))
 
 
 def _write_records(session: Session) -> None:
-    for collective in session.collectives.values():
+    for collective in session.names.all():
         collective.report()
     if session.settings.trace:
         from ssp_coll._runtime.trace import write

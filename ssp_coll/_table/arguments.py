@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from ssp_coll import _engine
 from ssp_coll._arrays import views
 from ssp_coll._arrays.devices import HOST
 from ssp_coll._arrays.dtypes import DTYPES, check_dtype, storage_dtype
@@ -34,7 +35,7 @@ class Form(NamedTuple):
 
     @property
     def delta_dtype(self) -> np.dtype[Any]:
-        return np.dtype("float32" if self.dtype.endswith("float16") else self.dtype)
+        return np.dtype(_engine.widened(_engine.Dtype[self.dtype]).name)
 
     @property
     def chunk_rows(self) -> int:

@@ -11,7 +11,6 @@ import numpy as np
 from ssp_coll import _engine
 from ssp_coll._arrays import views
 from ssp_coll._arrays.devices import HOST
-from ssp_coll._arrays.dtypes import DTYPES
 from ssp_coll._arrays.views import Array
 from ssp_coll._table.arguments import Form, row_values
 
@@ -19,7 +18,7 @@ from ssp_coll._table.arguments import Form, row_values
 class Shard:
     def __init__(self, form: Form, rank: int, size: int) -> None:
         self._form = form
-        self.native = _engine.Shard(form.rows, form.cols, DTYPES.index(form.dtype), rank, size)
+        self.native = _engine.Shard(form.rows, form.cols, _engine.Dtype[form.dtype], rank, size)
         self.stored = self.native.bytes().view(form.storage).reshape(-1, form.cols)
 
     def fill(self, init: Callable[[Any], Any]) -> None:

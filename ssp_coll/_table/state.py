@@ -13,13 +13,13 @@ from ssp_coll._arrays.devices import HOST
 from ssp_coll._arrays.views import Array
 from ssp_coll._errors import UsageError
 from ssp_coll._runtime.collective import Collective
+from ssp_coll._runtime.condition import Condition
 from ssp_coll._runtime.session import Session, fabric_errors
-from ssp_coll._runtime.waiting import Condition, wait
+from ssp_coll._runtime.waiting import wait
 from ssp_coll._table.arguments import Form, bad_row
 from ssp_coll._table.shard import Shard
 
-# The native Outcome.
-_FINISHED, _UNDER_WAY, _HALTED, _BAD_ROW = range(4)
+_Outcome = _engine.TableOutcome
 
 
 class _Turn:
@@ -48,7 +48,7 @@ class TableState(Collective):
     def __init__(
         self, session: Session, name: str, form: Form, shard: Shard, cache_bytes: int
     ) -> None:
-        """The caller holds `session.lock`."""
+        """The caller holds `session.names.lock`."""
         super().__init__(session, name, {"kind": "table", **form._asdict()}, builtin=False)
         self.form = form
         self.turn = _Turn(self.label)
@@ -56,7 +56,7 @@ class TableState(Collective):
         self.channel = _engine.Table(
             session.driver, self.identity(), shard.native, form.staleness, cache_bytes
         )
-        self.register()
+        session.names.add(self)
 
     @classmethod
     def open(
@@ -78,7 +78,7 @@ class TableState(Collective):
             shard = Shard(form, session.rank, session.size)
             if init is not None:
                 shard.fill(init)
-            with session.lock:
+            with session.names.lock:
                 _check_free(session, name)
                 return cls(session, name, form, shard, cache_bytes)
 
@@ -118,22 +118,22 @@ class TableState(Collective):
             self._shard = None
 
     def _move_rows(
-        self, what: str, call: Callable[..., int], ids: Array, data: Array, bulk: bool
+        self, what: str, call: Callable[..., _Outcome], ids: Array, data: Array, bulk: bool
     ) -> None:
         addresses = HOST.address(ids), len(ids), HOST.address(data)
-        if self._run(what, call, *addresses, bulk, (ids, data)) == _BAD_ROW:
+        if self._run(what, call, *addresses, bulk, (ids, data)) is _Outcome.bad_row:
             raise bad_row(ids, self.form)
 
-    def _run(self, what: str, call: Callable[..., int], *arguments: Any) -> int:
+    def _run(self, what: str, call: Callable[..., _Outcome], *arguments: Any) -> _Outcome:
         self.check_usable()
         try:
             outcome = call(*arguments)
-            if outcome == _UNDER_WAY:
+            if outcome is _Outcome.under_way:
                 wait(self.session, Condition(f"{what}() of table {self.label}", [self]))
                 self.channel.abandon()  # It has finished; this lets go of its arrays.
             # Another thread may have closed the table in mid-call.
             self.check_usable()
-            if outcome == _HALTED:
+            if outcome is _Outcome.halted:
                 self.check_handshake()
                 self.session.check_job()
         except BaseException as error:
@@ -144,7 +144,7 @@ class TableState(Collective):
 
 def _check_free(session: Session, name: str) -> None:
     session.check_open()
-    if name in session.collectives:
+    if session.names.get(name):
         raise UsageError(
             f"The name {name!r} is already in use",
             fix="Give each table its own name, or close the earlier one on every rank.",

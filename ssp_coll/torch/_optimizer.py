@@ -9,9 +9,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from ssp_coll._allreduce.builtins import first_present_rank
+from ssp_coll._allreduce.flush import flush_together
 from ssp_coll._allreduce.signature import make_signature
 from ssp_coll._api.allreduce import release, weak_allreduce
-from ssp_coll._api.communicator import Communicator, session_of
+from ssp_coll._api.communicator import Communicator, communicator_of
 from ssp_coll._common.wording import list_ranks
 from ssp_coll._errors import MismatchError, UsageError
 from ssp_coll._runtime.session import Session
@@ -52,9 +54,9 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self.optimizer = optimizer
         for parameter in self._parameters():
             _check(parameter)
-        self._session = session = session_of(comm)
+        self._comm = communicator_of(comm)
+        self._session = session = self._comm._session
         session.check_open()
-        self._comm = Communicator(session)
         self._options = {"staleness": staleness, "algorithm": algorithm, "comm": self._comm}
         self._number = _wrapped_so_far.get(session, 0)
         _wrapped_so_far[session] = self._number + 1
@@ -63,7 +65,7 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._buckets: list[Bucket] = []
         self._closed = False
         self._adopt_parameters()
-        session.after_flush_all.append(self._end_round)
+        self._stop_listening = session.listen_to_flush_all(self._end_round)
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         """Returns what the wrapped optimizer's `step` does. That is where `closure` goes."""
@@ -87,9 +89,8 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         rank. Training can go on afterwards. `ssp_coll.flush_all` does this too.
         """
         self._adopt_parameters()
-        # All at once: a rank that still steps needs every bucket.
-        requests = {b.name: b.allreduce._state.start_flush(one_name=True) for b in self._buckets}
-        self._end_round({name: request.wait() for name, request in requests.items()})
+        results = flush_together([bucket.allreduce._state for bucket in self._buckets])
+        self._end_round({b.name: result for b, result in zip(self._buckets, results, strict=True)})
 
     def close(self) -> None:
         """Flushes, then frees the buckets. Every rank calls it; a second call is harmless."""
@@ -97,7 +98,7 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             return
         self.flush()
         self._closed = True
-        self._session.after_flush_all.remove(self._end_round)
+        self._stop_listening()
         while self._buckets:
             self._buckets.pop().allreduce.close()
 
@@ -157,7 +158,7 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             _check(parameter)
         if new:
             self._check_same_on_all_ranks(new)
-            self._take_from_rank_0(new)
+            self._take_from(0, new)
             self._known.update(new)
         for part in partition(trained):
             name = f"optimizer {self._number} bucket {len(self._buckets)}"
@@ -179,21 +180,22 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 fix="Build the same model and parameter groups on every rank.",
             )
 
-    def _take_from_rank_0(self, parameters: list[torch.Tensor]) -> None:
+    def _take_from(self, root: int, parameters: list[torch.Tensor]) -> None:
         if self._comm.size > 1:
             with torch.no_grad():
                 for parameter in parameters:
-                    parameter.copy_(self._comm.broadcast(parameter))
+                    parameter.copy_(self._comm.broadcast(parameter, root))
 
     def _end_round(self, flushed: dict[str, Any]) -> None:
         """Takes this optimizer's buckets out of `flushed`."""
+        root = first_present_rank(self._session)
         for bucket in self._buckets:
             with torch.no_grad():
                 bucket.remember()
                 bucket.apply(flushed.pop(bucket.name))
                 bucket.forget_remainder()
             # The ranks added the same updates in different orders, so their last bits differ.
-            self._take_from_rank_0(bucket.parameters)
+            self._take_from(root, bucket.parameters)
 
     def _unscale_gradients(self) -> bool:
         """Acts on what a GradScaler has attached for this step. False if that found an overflow."""

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -70,3 +71,20 @@ def test_a_buffer_is_sent_without_a_copy(transport):
     with Job(2, transport=transport) as job:
         for staleness in (0, 2):
             job.run(pass_buffers, staleness)
+
+
+def python_frames_of_calls(comm):
+    x, frames = np.ones(3), []
+    reduce = ssp_coll.WeakAllreduce("persistent", 3, "f8")
+    for profile in (None, lambda frame, event, _: event == "call" and frames.append(frame)):
+        sys.setprofile(profile)
+        reduce(x)
+        ssp_coll.weak_allreduce(x, "default")
+        ssp_coll.weak_allreduce(1.0, "given", op="max", comm=comm)
+        sys.setprofile(None)
+    return [frame.f_code.co_name for frame in frames]
+
+
+def test_a_repeated_call_runs_no_python():
+    with Job(1) as job:
+        assert job.run(python_frames_of_calls) == [[]]

@@ -1,5 +1,6 @@
 """Jobs, barriers, requests and the life of a name."""
 
+import os
 import subprocess
 import sys
 import time
@@ -107,3 +108,17 @@ def flush_different_names(comm):
 def test_flush_all_returns_the_names_in_use_on_any_rank():
     with Job(3) as job:
         assert job.run(flush_different_names) == [{"shared": 3, "lonely": 7}] * 3
+
+
+def wait_for_a_late_rank(rank, first, later):
+    os.environ["SSP_TIMEOUT"] = "0.3"
+    comm = ssp_coll.init(timeout=first)
+    ssp_coll.init(**later)
+    time.sleep(1.5 * rank)
+    comm.barrier()
+
+
+@pytest.mark.parametrize(("first", "later"), [(300, {}), (60, {"timeout": None})])
+def test_an_explicit_timeout_outranks_the_setting_and_lasts(first, later):
+    with Job(2, join=False) as job:
+        job.run(wait_for_a_late_rank, first, later)

@@ -21,6 +21,44 @@ def one_by_one_then_a_new_name(comm):
         ssp_coll.release(f"after {lap}")
 
 
+def two_flush_all_and_one_flushes_the_name(comm):
+    for lap in range(60):
+        weak_allreduce(1, "a")
+        ssp_coll.flush_all() if comm.rank < 2 else ssp_coll.flush("a")
+        assert weak_allreduce(10**comm.rank, f"after {lap}") == 111
+        ssp_coll.release(f"after {lap}")
+
+
+def more_names_one_by_one_than_any_history_holds(comm):
+    names = [f"name {index}" for index in range(150)]
+    for lap in range(5):
+        for name in names:
+            add(name)
+        ssp_coll.flush_all() if comm.rank == 0 else list(map(ssp_coll.flush, names))
+        assert weak_allreduce(1, f"after {lap}") == 3
+        ssp_coll.release(f"after {lap}")
+
+
+def a_release_and_a_flush_answer_together(comm):
+    for lap in range(30):
+        weak_allreduce(1, "a")
+        [ssp_coll.flush_all, lambda: ssp_coll.flush("a"), lambda: None][comm.rank]()
+        ssp_coll.release("a")
+        assert weak_allreduce(1, f"after {lap}") == 3
+        ssp_coll.release(f"after {lap}")
+
+
+def a_flush_and_a_release_before_flush_all(comm):
+    for _ in range(30):
+        weak_allreduce(1, "kept"), weak_allreduce(1, "closed")
+        if comm.rank == 0:
+            assert ssp_coll.flush_all() == {"kept": 3, "closed": 3}
+            ssp_coll.release("closed")
+        else:
+            ssp_coll.flush("closed"), ssp_coll.release("closed")
+            assert ssp_coll.flush_all() == {"kept": 3}
+
+
 def a_new_name_after_flushes_that_one_rank_missed(comm):
     add("kept"), add("released")
     if comm.rank == 0:
@@ -43,6 +81,10 @@ def an_unknown_name_is_refused_and_can_then_be_used(comm):
     "scenario",
     [
         one_by_one_then_a_new_name,
+        two_flush_all_and_one_flushes_the_name,
+        more_names_one_by_one_than_any_history_holds,
+        a_release_and_a_flush_answer_together,
+        a_flush_and_a_release_before_flush_all,
         a_new_name_after_flushes_that_one_rank_missed,
         an_unknown_name_is_refused_and_can_then_be_used,
     ],

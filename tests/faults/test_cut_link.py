@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+import ssp_coll
 from ssp_coll import PeerLostError, TransportError
 from support.faults import assert_raised, block_in, steps
 from support.ranks import Job
@@ -54,3 +55,16 @@ def test_cut_link(inside, transport, where):
         assert all(outcome.finished - outcome.began < TIMEOUT + 2 for outcome in outcomes)
         job.end()
         assert min(job.statuses()) >= 0
+
+
+def set_timeout(comm):
+    ssp_coll.init(timeout=TIMEOUT)
+
+
+def test_a_later_timeout_also_applies_to_a_cut_link(inside):
+    with Job(2, transport="tcp", timeout=1000.0, prefix=inside) as job:
+        job.run(set_timeout)
+        job.run(steps, 1)
+        cut(job, inside, 0, 1)
+        for outcome in job.attempt(steps, 1):
+            assert_raised(outcome, PeerLostError)

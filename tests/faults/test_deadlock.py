@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+import ssp_coll
 from ssp_coll import CollectiveTimeout, DeadlockError
 from support.faults import assert_raised, block_in, shm_and_tcp, steps
 from support.ranks import Job
@@ -108,3 +109,20 @@ def test_timeout_applies_when_that_thread_never_comes():
     with Job(2, timeout=SLOW_SECONDS) as job:
         for outcome in job.attempt(cycle_beside_a_thread):
             assert_raised(outcome, CollectiveTimeout)
+
+
+def catch_the_deadlock_and_end(rank, names_used):
+    with ssp_coll.init(timeout=60) as comm:
+        for other in range(comm.size if names_used else 0):
+            steps(comm, 1, f"of-{other}")
+        time.sleep(0.03 * rank)  # They then look for a deadlock at different times.
+        with pytest.raises(DeadlockError) as caught:
+            call_own_name(comm)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("names_used", [True, False])
+def test_all_ranks_of_a_cycle_get_one_verdict_although_the_first_ends(names_used):
+    with Job(4, join=False) as job:
+        for _ in range(4):
+            assert len(set(job.run(catch_the_deadlock_and_end, names_used))) == 1

@@ -1,5 +1,7 @@
 """Ranks that disagree all hear of it, before any data is mixed."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -55,3 +57,15 @@ def test_rank_ends_without_using_a_name(transport):
         job.submit(steps, 1, "after", ranks=[2])
         for outcome, name in zip(job.outcomes([0, 2]), ("before", "after"), strict=True):
             assert_raised(outcome, MismatchError, name, "E112", ranks=[1])
+
+
+def choose_differently(comm):
+    chosen = "ring" if comm.rank else "direct"
+    with mock.patch("ssp_coll._plans.choose_algorithm", return_value=chosen):
+        weak_allreduce(np.ones(100), "x")
+
+
+def test_ranks_on_which_auto_chose_differently():
+    with Job(2, timeout=10) as job:
+        for outcome in job.attempt(choose_differently):
+            assert_raised(outcome, MismatchError, "E110", "'direct' on rank 0", "'ring' on rank 1")

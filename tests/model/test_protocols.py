@@ -1,4 +1,4 @@
-"""Checks every interleaving of the mailbox protocols with Spin, and that broken ones fail."""
+"""Checks every interleaving of the protocols with Spin, and that broken ones fail."""
 
 import re
 import shutil
@@ -24,7 +24,9 @@ def search(folder, model, *macros):
     return done.stdout
 
 
-@pytest.mark.parametrize("model", [["mailbox.pml"], ["mailbox.pml", "ONCE"], ["lockstep.pml"]])
+@pytest.mark.parametrize(
+    "model", [["mailbox.pml"], ["mailbox.pml", "ONCE"], ["lockstep.pml"], ["rounds.pml"]]
+)
 def test_no_interleaving_breaks_the_protocol(tmp_path, model):
     report = search(tmp_path, *model)
     assert "errors: 0" in report, report
@@ -39,6 +41,10 @@ def test_no_interleaving_breaks_the_protocol(tmp_path, model):
         (["mailbox.pml", "ONCE", "NO_CREDITS"], "assertion violated"),
         (["mailbox.pml", "ONCE", "NO_WAKING"], "assertion violated 0"),
         (["lockstep.pml", "SLOTS=1"], "assertion violated"),
+        (["rounds.pml", "BY_HISTORY"], "takes_z"),
+        (["rounds.pml", "NO_FENCE"], "assertion violated"),
+        (["rounds.pml", "EARLY_MEETING"], "assertion violated"),
+        (["rounds.pml", "NO_TURNING"], "assertion violated"),
     ],
 )
 def test_a_protocol_with_a_part_taken_out_fails(tmp_path, model, violation):

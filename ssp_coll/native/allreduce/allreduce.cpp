@@ -16,7 +16,7 @@ Layout lay_out(rdma::Fabric& fabric, const Blueprint& blueprint, bool for_same_h
   std::set<int> with_inbox;
   for (const Segment& segment : blueprint.program) {
     for (int peer : segment.senders()) {
-      if (fabric.link(peer).shares_memory() == for_same_host) with_inbox.insert(peer);
+      if (is_on(fabric, peer, "shm") == for_same_host) with_inbox.insert(peer);
     }
   }
   return {blueprint.program, blueprint.spec, with_inbox};
@@ -32,9 +32,8 @@ std::unique_ptr<cuda::GpuMemory> make_gpu_memory(rdma::Fabric& fabric, const Blu
 std::unique_ptr<Arithmetic> make_arithmetic(rdma::Fabric& fabric, const Blueprint& blueprint,
                                             const Layout& layout, const cuda::GpuMemory* memory) {
   if (memory) return std::make_unique<cuda::GpuArithmetic>(memory->gpu(), blueprint.gpu->kernels);
-  const bool uses_socket = std::any_of(
-      layout.neighbours.begin(), layout.neighbours.end(),
-      [&](int peer) { return fabric.link(peer).transport() == std::string_view("tcp"); });
+  const bool uses_socket = std::any_of(layout.neighbours.begin(), layout.neighbours.end(),
+                                       [&](int peer) { return is_on(fabric, peer, "tcp"); });
   // Above staleness 0 a value leaves whole, long after its first piece was written.
   return std::make_unique<HostArithmetic>(blueprint.spec, layout,
                                           uses_socket && blueprint.spec.staleness == 0);
@@ -111,10 +110,10 @@ void Allreduce::begin_call(const void* x, void* out) {
   begin();
 }
 
-void Allreduce::begin_flush(void* out, bool one_name) {
+void Allreduce::begin_flush(void* out, bool in_flush_all) {
   call_ = {};
   call_.flush = true;
-  call_.activity = ended() ? 0 : one_name ? kFlushing | kFlushingOneName : kFlushing;
+  call_.activity = ended() ? 0 : in_flush_all ? kFlushingAll : kFlushing;
   call_.out = static_cast<std::byte*>(out);
   begin();
 }
@@ -153,15 +152,16 @@ void Allreduce::finish_call() {
   // No data moves before the handshake, so whoever came last to that held up the first call.
   if (stats_.calls == 1 && round_ == 0 && last_to_open_ >= 0) call_.cause = last_to_open_;
   count_blocked({});  // The caller may be between two waits, and count no more.
-  if (!call_.flush) {
-    stats_.last_staleness = clock_ - std::min(call_.least_clock, clock_);
-    ++stats_.staleness_histogram[stats_.last_staleness];
-  }
+  if (!call_.flush) stats_.count_result(clock_ - std::min(call_.least_clock, clock_));
   if (engine_.trace() && call_.activity != 0) {
     engine_.trace()->add({call_.flush ? "flush" : "call", id(), call_.cause, call_.began, now(),
                           clock_, call_.flush ? 0 : stats_.last_staleness});
   }
   if (call_.flush) {
+    // A flush_all must learn where this flush stands among this rank's offers.
+    if (call_.activity == kFlushing && (call_.activities & kFlushingAll) && !ended()) {
+      engine_.control().announce_flushes(Answer::Kind::flush, {{identity().key, round_}});
+    }
     ++round_;
     clock_ = 0;
   }
@@ -182,12 +182,13 @@ void Allreduce::count_blocked(Nanos time) {
   }
 }
 
+std::shared_ptr<rdma::Region> Allreduce::region_to_commit() const {
+  return has_lent_ || widens() || gpu_ ? nullptr : region();
+}
+
 std::shared_ptr<std::byte> Allreduce::lend() {
   if (widens() || !taken()) return nullptr;
-  if (!has_lent_ && !gpu_) {
-    region()->commit(layout_.bytes);
-    stats_.memory_bytes = layout_.bytes;
-  }
+  if (!gpu_) stats_.memory_bytes = layout_.bytes;
   has_lent_ = true;
   if (lent_ < 0) lent_ = reserve_whole_slot();
   if (lent_ < 0) return nullptr;

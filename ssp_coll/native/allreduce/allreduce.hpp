@@ -11,7 +11,7 @@
 namespace ssp {
 
 // What the ranks behind a value were doing, or-ed together. An ended rank sets none.
-enum Activity : uint8_t { kCalling = 1, kFlushing = 2, kFlushingOneName = 4 };
+enum Activity : uint8_t { kCalling = 1, kFlushing = 2, kFlushingAll = 4 };
 
 // Announces a node's value. As a credit, only `segment` and `extent` count.
 struct ValueNotice {
@@ -46,13 +46,15 @@ class Allreduce : public Channel {
   // `x` must stay valid until `taken`, and from then on until `finished` or `let_go_of_input`.
   // At staleness 0 it may be null, to take part without contributing.
   void begin_call(const void* x, void* out);
-  void begin_flush(void* out, bool one_name);
+  void begin_flush(void* out, bool in_flush_all);
   bool taken() const { return segments_to_take_ == 0; }
   bool finished() const final { return !call_.active || (ended() && !call_.out); }
   void let_go_of_input();
   // The call goes on, for the peers' sake, but its result is dropped.
   void let_go_of_output();
 
+  // The region that must be committed whole before `lend`, or null.
+  std::shared_ptr<rdma::Region> region_to_commit() const;
   // Room for the next contribution, or null if none is free. The same until it has been passed.
   std::shared_ptr<std::byte> lend();
   bool is_lent(const void* x) const { return lent_ >= 0 && x == at(layout_.whole_slot(lent_)); }
@@ -60,8 +62,8 @@ class Allreduce : public Channel {
   bool owns(const void* address) const;
 
   void count_blocked(Nanos) final;
-  // The Activity of all ranks in the last finished call or flush.
-  uint8_t activities() const { return call_.activities; }
+  // At staleness 0, how many ranks contributed to the last result.
+  uint32_t contributors() const { return call_.contributors; }
   uint64_t clock() const { return clock_; }
 
   Position position() const override;
@@ -79,6 +81,7 @@ class Allreduce : public Channel {
     int passed_slot = -1;  // the whole slot that x is, if it came from `lend`
     // Gathered from the segments' results.
     uint8_t activities = 0;
+    uint32_t contributors = 0;
     uint64_t least_clock = kForever;
     int cause = -1;
     Nanos blocked{0};

@@ -242,6 +242,7 @@ void LockstepAllreduce::announce(size_t segment, const Stage& stage, size_t begi
 void LockstepAllreduce::deliver(size_t segment, const Flow& result, size_t begin, size_t end) {
   const Lane& lane = lanes_[segment];
   note_result(result.activities, kForever, result.cause);
+  call_.contributors = result.contributors;
   if (!call_.out) return;
 
   const bool others_still_call = call_.flush && (result.activities & kCalling);

@@ -45,10 +45,8 @@ struct Spec {
   bool once;
   uint64_t staleness;
 
-  // The type in mailboxes. A 16-bit sum that waits, or is still to be divided, would lose too much.
-  Dtype wire_dtype() const {
-    return size_of(dtype) == 2 && (mean || once) ? Dtype::float32 : dtype;
-  }
+  // The type in mailboxes. It is wider for a sum that waits, or is still to be divided.
+  Dtype wire_dtype() const { return mean || once ? widened(dtype) : dtype; }
 };
 
 }  // namespace ssp

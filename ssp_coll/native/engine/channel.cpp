@@ -11,6 +11,7 @@ constexpr size_t kMaxWriteBytes = 512 << 10;
 constexpr size_t kMaxBacklogBytes = 1 << 20;
 // Payloads this small pass a backlog's limit, so a small collective never queues behind a huge one.
 constexpr size_t kExpressBytes = 16 << 10;
+constexpr size_t kSlowToFreeBytes = 64 << 20;
 
 struct StoppedNotice {
   NoticeHeader header{0, NoticeKind::stopped};
@@ -29,7 +30,6 @@ Channel::Channel(Engine& engine, Identity identity)
       rank_(engine.fabric().rank()),
       size_(engine.fabric().size()),
       identity_(std::move(identity)),
-      id_(engine.next_channel_id()),
       neighbours_(size_) {}
 
 void Channel::allocate(size_t bytes, size_t committed, const std::set<int>& neighbours,
@@ -38,13 +38,12 @@ void Channel::allocate(size_t bytes, size_t committed, const std::set<int>& neig
   neighbour_ranks_.assign(neighbours.begin(), neighbours.end());
   std::vector<int> users;
   for (int peer : neighbours) {
-    rdma::Link& link = engine_.fabric().link(peer);
-    const bool direct = on_gpu && link.transport() == std::string_view("verbs");
+    const bool direct = on_gpu && is_on(engine_.fabric(), peer, "verbs");
     if (!direct) users.push_back(peer);
     auto inbox = inboxes.find(peer);
-    neighbours_.at(peer).reset(new Neighbour{&link,
+    neighbours_.at(peer).reset(new Neighbour{nullptr,
                                              direct ? on_gpu : nullptr,
-                                             link.shares_memory(),
+                                             is_on(engine_.fabric(), peer, "shm"),
                                              inbox == inboxes.end() ? 0 : inbox->second,
                                              {},
                                              {},
@@ -52,6 +51,11 @@ void Channel::allocate(size_t bytes, size_t committed, const std::set<int>& neig
   }
   region_ = engine_.fabric().allocate(bytes, committed, users);
   for (int peer : users) neighbours_[peer]->region = region_;
+}
+
+void Channel::attach(uint32_t id) {
+  id_ = id;
+  for (int peer : neighbour_ranks_) neighbours_[peer]->link = &engine_.fabric().link(peer);
 }
 
 void Channel::send_offers() {
@@ -130,6 +134,7 @@ void Channel::close() {
   parcels_ = 0;
   neighbour_ranks_.clear();
   for (auto& neighbour : neighbours_) neighbour.reset();
+  if (region_ && region_->size() >= kSlowToFreeBytes) engine_.discard(std::move(region_));
   region_.reset();
 }
 

@@ -1,5 +1,6 @@
 // One name on one rank: its handshake, its memory, its paths to neighbours and its release.
-// Subclasses say what moves. Every method runs under the engine's lock.
+// Subclasses say what moves. Every method runs under the engine's lock, but a constructor does not:
+// it can take seconds to allocate, and may use only what the fabric offers without its lock.
 #pragma once
 
 #include <memory>
@@ -41,6 +42,10 @@ struct Payload {
   size_t bytes = 0;
 };
 
+inline bool is_on(const rdma::Fabric& fabric, int peer, std::string_view transport) {
+  return fabric.transport(peer) == transport;
+}
+
 class Channel {
  public:
   enum class State { connecting, mismatched, running, stopping, closed };
@@ -73,6 +78,7 @@ class Channel {
   std::string describe();
 
   // From here on, for the engine alone.
+  void attach(uint32_t id);
   void send_offers();
   void review_handshake();
   void receive(int peer, std::string_view notice);
@@ -154,7 +160,7 @@ class Channel {
   void set_attentive(bool);
 
   const Identity identity_;
-  const uint32_t id_;
+  uint32_t id_ = 0;
   State state_ = State::connecting;
   std::shared_ptr<rdma::Region> region_;
   std::vector<std::unique_ptr<Neighbour>> neighbours_;  // by rank

@@ -1,4 +1,4 @@
-// Messages as bytes. All ranks run one version on one byte order, so values travel as they are.
+// Messages as bytes. All ranks run one build on one byte order, so values travel as they are.
 #pragma once
 
 #include <cstring>

@@ -22,6 +22,50 @@ void ControlPlane::announce_release(const std::string& key) {
   tell_all(Encoder().put(Kind::release).put(key));
 }
 
+void ControlPlane::announce_flushes(Answer::Kind kind, const Rounds& rounds) {
+  // Keys are at most about 1 KiB, so a message stays far below the fabric's limit.
+  constexpr size_t kKeysPerMessage = 1024;
+  for (size_t first = 0; first < rounds.size(); first += kKeysPerMessage) {
+    Encoder message;
+    message.put(Kind::flushes).put(kind);
+    for (size_t at = first; at < std::min(rounds.size(), first + kKeysPerMessage); ++at) {
+      message.put(rounds[at].first).put(rounds[at].second);
+    }
+    tell_all(message);
+  }
+}
+
+void ControlPlane::read_flushes(int peer, Decoder& message) {
+  const auto kind = message.get<Answer::Kind>();
+  while (!message.empty()) {
+    const std::string key = message.text();
+    const auto round = message.get<uint64_t>();
+    handshakes_[key].flushes[peer][round % 2] = {kind, round, news_};
+  }
+}
+
+void ControlPlane::note_opened(const std::string& key) {
+  handshakes_[key].opened_here = true;
+  unopened_.erase(key);
+}
+
+const Handshake& ControlPlane::handshake(const std::string& key) const {
+  static const Handshake nothing;
+  const auto found = handshakes_.find(key);
+  return found == handshakes_.end() ? nothing : found->second;
+}
+
+Answer ControlPlane::answer(const std::string& key, uint64_t round, int peer) const {
+  const Handshake& heard = handshake(key);
+  if (const auto flushes = heard.flushes.find(peer); flushes != heard.flushes.end()) {
+    const Answer& flush = flushes->second[round % 2];
+    if (flush.kind != Answer::Kind::none && flush.round == round) return flush;
+  }
+  const auto release = heard.released.find(peer);
+  if (release != heard.released.end()) return {Answer::Kind::release, round, release->second};
+  return {};
+}
+
 void ControlPlane::announce_end() {
   if (ended_.insert(fabric_.rank()).second) tell_all(Encoder().put(Kind::end));
 }
@@ -46,6 +90,15 @@ void ControlPlane::post(const std::string& topic, const std::string& value) {
   tell_all(Encoder().put(Kind::post).put(topic).put(value));
 }
 
+void ControlPlane::read_post(int peer, Decoder& message) {
+  const std::string topic = message.text(), value = message.text();
+  if (!value.empty()) {
+    posts_[topic][peer] = value;
+  } else if (auto& entries = posts_[topic]; entries.erase(peer), entries.empty()) {
+    posts_.erase(topic);
+  }
+}
+
 std::map<int, std::string> ControlPlane::posts(const std::string& topic) const {
   auto found = posts_.find(topic);
   return found == posts_.end() ? std::map<int, std::string>{} : found->second;
@@ -56,7 +109,7 @@ uint64_t ControlPlane::query() {
   return queries_;
 }
 
-void ControlPlane::answer(int peer, uint64_t query) {
+void ControlPlane::send_report(int peer, uint64_t query) {
   Encoder message;
   message.put(Kind::report).put(query).put(note_);
   for (const auto& [key, position] : listener_.positions()) message.put(key).put(position);
@@ -87,17 +140,22 @@ void ControlPlane::on_message(int peer, std::string_view bytes) {
   switch (message.get<Kind>()) {
     case Kind::offer: {
       std::string key = message.text();
-      handshakes_[key].offers[peer] = {message.text(), message.text(), message.text(),
-                                       message.get<Address>()};
+      Handshake& heard = handshakes_[key];
+      if (!heard.opened_here) unopened_.insert(key);
+      heard.offers[peer] = {message.text(), message.text(), message.text(), message.get<Address>(),
+                            news_};
       listener_.on_handshake(key);
       break;
     }
     case Kind::release: {
       std::string key = message.text();
-      handshakes_[key].released.insert(peer);
+      handshakes_[key].released[peer] = news_;
       listener_.on_handshake(key);
       break;
     }
+    case Kind::flushes:
+      read_flushes(peer, message);
+      break;
     case Kind::end:
       ended_.insert(peer);
       listener_.on_peer_ended();
@@ -111,13 +169,11 @@ void ControlPlane::on_message(int peer, std::string_view bytes) {
     case Kind::failure:
       read_failure(peer, message);
       break;
-    case Kind::post: {
-      std::string topic = message.text();
-      posts_[topic][peer] = message.text();
+    case Kind::post:
+      read_post(peer, message);
       break;
-    }
     case Kind::query:
-      return answer(peer, message.get<uint64_t>());
+      return send_report(peer, message.get<uint64_t>());
     case Kind::report:
       return read_report(peer, message);
     default:

@@ -1,6 +1,7 @@
 // What this rank knows of its peers, kept current by control messages.
 #pragma once
 
+#include <array>
 #include <limits>
 #include <map>
 #include <optional>
@@ -36,12 +37,26 @@ struct Offer {
   std::string context;    // only for Python
   std::string memory;     // how to reach the rank's GPU memory; empty for host memory
   Address address;
+  uint64_t arrival = 0;  // see ControlPlane::news
 };
 
+// What a peer has done about one round of a name. See docs/protocol.md.
+struct Answer {
+  enum class Kind : uint8_t { none, release, flush, flush_all };
+  Kind kind = Kind::none;
+  uint64_t round = 0;
+  uint64_t arrival = 0;
+};
+
+// What the peers have said about one name.
 struct Handshake {
   std::map<int, Offer> offers;
-  std::set<int> released;
+  std::map<int, uint64_t> released;              // with the arrival
+  std::map<int, std::array<Answer, 2>> flushes;  // by the round's parity: a peer can be one ahead
+  bool opened_here = false;
 };
+
+using Rounds = std::vector<std::pair<std::string, uint64_t>>;  // keys, each with a round
 
 // A peer's answer to `ControlPlane::query`.
 struct Report {
@@ -74,11 +89,12 @@ class ControlPlane {
 
   void send_offer(int peer, const std::string& key, const Offer&);
   void announce_release(const std::string& key);
+  void announce_flushes(Answer::Kind, const Rounds&);
   void announce_end();
   void announce_goodbye();
   // Keeps the first failure and tells every peer, so that all of them name the same cause.
   void fail(const Failure&);
-  // Sets this rank's entry under `topic` on every peer.
+  // Sets this rank's entry under `topic` on every peer. An empty value removes it.
   void post(const std::string& topic, const std::string& value);
   // Asks every peer for a Report, and returns the number that the answers will carry.
   uint64_t query();
@@ -88,8 +104,11 @@ class ControlPlane {
   void on_message(int peer, std::string_view message);
   void on_disconnect(int peer, const std::string& reason);
 
-  const std::map<std::string, Handshake>& handshakes() const { return handshakes_; }
-  const Handshake& handshake(const std::string& key) { return handshakes_[key]; }
+  void note_opened(const std::string& key);
+  const Handshake& handshake(const std::string& key) const;
+  // The keys that peers have offered and this rank has not.
+  const std::set<std::string>& unopened() const { return unopened_; }
+  Answer answer(const std::string& key, uint64_t round, int peer) const;
   void forget(const std::string& key) { handshakes_.erase(key); }
   std::map<int, std::string> posts(const std::string& topic) const;
   const std::map<int, Report>& reports() const { return reports_; }
@@ -99,20 +118,24 @@ class ControlPlane {
   bool all_peers_left() const { return left_.size() + 1 == static_cast<size_t>(fabric_.size()); }
   // A peer that has only been disconnected may still hold this rank's memory.
   bool said_goodbye(int peer) const { return goodbyes_.count(peer); }
-  // Rises with everything that a waiting Python thread may have to act on.
+  // Rises with everything that a waiting Python thread may have to act on. Its value at the
+  // arrival of a message orders that message among its sender's.
   uint64_t news() const { return news_; }
 
  private:
-  enum class Kind : uint8_t { offer, release, end, goodbye, failure, post, query, report };
+  enum class Kind : uint8_t { offer, release, flushes, end, goodbye, failure, post, query, report };
 
   void tell_all(const Encoder&);
-  void answer(int peer, uint64_t query);
+  void send_report(int peer, uint64_t query);
+  void read_flushes(int peer, Decoder&);
+  void read_post(int peer, Decoder&);
   void read_report(int peer, Decoder&);
   void read_failure(int peer, Decoder&);
 
   rdma::Fabric& fabric_;
   Listener& listener_;
   std::map<std::string, Handshake> handshakes_;
+  std::set<std::string> unopened_;
   std::map<std::string, std::map<int, std::string>> posts_;
   std::map<int, Report> reports_;
   std::optional<Failure> failure_;

@@ -52,13 +52,15 @@ std::shared_ptr<Driver> Driver::start(std::shared_ptr<rdma::Fabric> fabric, Driv
           }};
 }
 
+Driver::ProgressDescriptors::ProgressDescriptors() : gate(epoll_create1(EPOLL_CLOEXEC)) {}
+
 Driver::Driver(std::shared_ptr<rdma::Fabric> fabric, DriverOptions options)
     : options_(std::move(options)),
       engine_(std::move(fabric), options_.latency, options_.traced),
-      gate_(epoll_create1(EPOLL_CLOEXEC)),
+      descriptors_(std::in_place),
       spin_(kMaxSpin) {
   epoll_event event{EPOLLIN, {}};
-  if (epoll_ctl(gate_.fd(), EPOLL_CTL_ADD, engine_.fabric().fd(), &event) != 0) {
+  if (epoll_ctl(descriptors_->gate.fd(), EPOLL_CTL_ADD, engine_.fabric().fd(), &event) != 0) {
     throw rdma::ResourceError("cannot watch the fabric; raise fs.epoll.max_user_watches");
   }
   spare_bells_.push_back(std::make_unique<Bell>());
@@ -76,7 +78,7 @@ void Driver::stop_progress_thread() {
       std::lock_guard held(lock_);
       stopping_ = true;
     }
-    bell_.ring();
+    descriptors_->bell.ring();
     thread_.join();
   });
 }
@@ -92,6 +94,8 @@ void Driver::shut_down(Nanos linger) {
   progress();
   visit.wait(parted, linger);
   engine_.close();
+  descriptors_.reset();
+  spare_bells_.clear();
   wake_sleepers();
 }
 
@@ -110,11 +114,13 @@ void Driver::run_progress_thread() {
     while (spinners_ == 0 && !stopping_ && (progress() || !arm())) lock_.pass();
 
     const Instant due = spinners_ == 0 ? engine_.next_due() : Instant::max();
-    pollfd fds[] = {{gate_.fd(), POLLIN, 0}, {bell_.fd(), POLLIN, 0}, {dump_bell_.fd(), POLLIN, 0}};
+    pollfd fds[] = {{descriptors_->gate.fd(), POLLIN, 0},
+                    {descriptors_->bell.fd(), POLLIN, 0},
+                    {descriptors_->dump_bell.fd(), POLLIN, 0}};
     held.unlock();
     wait_readable(fds, std::size(fds), due);
-    if (fds[1].revents) bell_.answer();
-    if (fds[2].revents && dump_bell_.answer()) {
+    if (fds[1].revents) descriptors_->bell.answer();
+    if (fds[2].revents && descriptors_->dump_bell.answer()) {
       held.lock();
       const std::string state = engine_.describe();
       held.unlock();
@@ -147,7 +153,7 @@ void Driver::mute_progress_thread(bool muted) {
   if (muted == muted_ || engine_.closed()) return;
   muted_ = muted;
   epoll_event event{muted ? 0u : uint32_t{EPOLLIN}, {}};
-  epoll_ctl(gate_.fd(), EPOLL_CTL_MOD, engine_.fabric().fd(), &event);
+  epoll_ctl(descriptors_->gate.fd(), EPOLL_CTL_MOD, engine_.fabric().fd(), &event);
 }
 
 Driver::Visit::Visit(Driver& driver) : driver_(driver) {
@@ -164,7 +170,7 @@ void Driver::leave() {
     engine_.flush();
     bool settled = !engine_.has_ready_work() && arm();
     for (int round = 0; round < kLastRounds && !settled; ++round) settled = !progress() && arm();
-    if (!settled || engine_.next_due() != Instant::max()) bell_.ring();
+    if (!settled || engine_.next_due() != Instant::max()) descriptors_->bell.ring();
     if (sleepers_.empty()) mute_progress_thread(false);
   }
   if (!sleepers_.empty()) wake_sleepers();
@@ -203,7 +209,7 @@ bool Driver::sleep(const std::function<bool()>& done, Instant deadline) {
   }
   if (spinners_++ == 0 && !engine_.closed()) engine_.fabric().arm(rdma::Wake::never);
   sleepers_.erase(std::find(sleepers_.begin(), sleepers_.end(), &sleeper));
-  spare_bells_.push_back(std::move(sleeper.bell));
+  if (!engine_.closed()) spare_bells_.push_back(std::move(sleeper.bell));
   return undisturbed;
 }
 

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 #include "ssp_coll/native/engine/engine.hpp"
@@ -53,6 +54,8 @@ class Driver {
   static std::shared_ptr<Driver> start(std::shared_ptr<rdma::Fabric>, DriverOptions);
   bool forked() const { return forks_ != fork_count(); }
   bool crowded() const { return options_.crowded; }
+  // For a channel's constructor, which runs without the lock.
+  Engine& unlocked_engine() { return engine_; }
   // Says goodbye, gives the peers `linger` to do the same, and closes the engine.
   void shut_down(Nanos linger);
 
@@ -60,6 +63,14 @@ class Driver {
   struct Sleeper {
     const std::function<bool()>& done;
     std::unique_ptr<Bell> bell;
+  };
+
+  // What the progress thread sleeps on.
+  struct ProgressDescriptors {
+    ProgressDescriptors();
+    Descriptor gate;  // an epoll set that passes the fabric's events on, unless muted
+    Bell bell;
+    SignalBell dump_bell;
   };
 
   Driver(std::shared_ptr<rdma::Fabric>, DriverOptions);
@@ -83,9 +94,7 @@ class Driver {
   const uint64_t forks_ = fork_count();
   TurnLock lock_;
   Engine engine_;
-  Descriptor gate_;  // an epoll set that passes the fabric's events on, unless muted
-  Bell bell_;
-  SignalBell dump_bell_;
+  std::optional<ProgressDescriptors> descriptors_;  // until the engine closes
   std::vector<Sleeper*> sleepers_;
   std::vector<std::unique_ptr<Bell>> spare_bells_;
   Nanos spin_;

@@ -31,6 +31,8 @@ void Engine::guarded(int peer, Work&& work) {
 }
 
 void Engine::open(const std::shared_ptr<Channel>& channel) {
+  channel->attach(++channel_ids_);
+  control_.note_opened(channel->identity().key);
   by_key_.emplace(channel->identity().key, channel);
   by_id_.emplace(channel->id(), channel.get());
   if (trace_) trace_->name_channel(channel->id(), channel->identity().label);

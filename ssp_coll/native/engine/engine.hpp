@@ -51,8 +51,8 @@ class Engine final : rdma::Receiver, public ControlPlane::Listener {
   std::string describe();
 
   // For channels.
-  uint32_t next_channel_id() { return ++channel_ids_; }
-  // Destroys on another thread: freeing GPU memory can wait for all of the program's kernels.
+  // Destroys on another thread: freeing GPU memory can wait for all of the program's kernels,
+  // and freeing a large region takes long.
   void discard(std::shared_ptr<void>);
   void count_attentive(int change) { attentive_ += change; }
   void schedule(Channel& channel) {

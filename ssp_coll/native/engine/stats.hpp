@@ -9,6 +9,16 @@ namespace ssp {
 
 // What `stats()` reports for one name.
 struct Stats {
+  // A large staleness is counted by its leading bits, so that the histogram's size is bounded.
+  void count_result(uint64_t staleness) {
+    constexpr uint64_t kExactBelow = 1024;
+    constexpr int kLeadingBits = 4;
+    last_staleness = staleness;
+    const int dropped =
+        staleness < kExactBelow ? 0 : 64 - kLeadingBits - __builtin_clzll(staleness);
+    ++staleness_histogram[staleness >> dropped << dropped];
+  }
+
   uint64_t calls = 0;
   uint64_t bytes_sent = 0;
   uint64_t bytes_received = 0;

@@ -23,6 +23,9 @@ constexpr size_t size_of(Dtype dtype) {
   return sizes[static_cast<size_t>(dtype)];
 }
 
+// The type in which sums of a type wait and travel: 16 bits would lose too much.
+constexpr Dtype widened(Dtype dtype) { return size_of(dtype) == 2 ? Dtype::float32 : dtype; }
+
 struct Reduction {
   Dtype dtype;
   Op op;

@@ -13,6 +13,7 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
+#include <utility>
 
 #include "ssp_coll/native/allreduce/allreduce.hpp"
 #include "ssp_coll/native/python/bindings.hpp"
@@ -25,9 +26,7 @@ using namespace std::chrono_literals;
 using Visit = Driver::Visit;
 using NodeTuple = std::pair<std::vector<int>, std::vector<int>>;
 using ProgramTuples = std::vector<std::tuple<size_t, size_t, std::vector<NodeTuple>>>;
-using SpecTuple = std::tuple<int, int, bool, bool, uint64_t>;
-using GpuTuple = std::optional<std::tuple<int, cuda::Kernels, int>>;
-using IdentityTuple = std::tuple<std::string, std::string, std::string, std::string>;
+using GpuTuple = std::optional<std::tuple<int, cuda::Kernels, cuda::GpuDirect>>;
 
 Program to_program(const ProgramTuples& segments) {
   Program program;
@@ -36,11 +35,6 @@ Program to_program(const ProgramTuples& segments) {
     for (const auto& [inputs, readers] : nodes) program.back().nodes.push_back({inputs, readers});
   }
   return program;
-}
-
-Spec to_spec(const SpecTuple& spec) {
-  const auto [dtype, op, mean, once, staleness] = spec;
-  return {static_cast<Dtype>(dtype), static_cast<Op>(op), mean, once, staleness};
 }
 
 PyArrayObject* as_array(nb::handle object) {
@@ -73,50 +67,57 @@ class Gil {
   }
 
  private:
-  std::optional<nb::gil_scoped_release> released_;
+  std::optional<WithoutGil> released_;
 };
 
 // How the caller stays in the engine.
 enum class Stay { with_gil, without_gil };
 
 // Why `begin` did not begin a call.
-enum Refusal { kNone, kBusy, kHalted, kSpentBuffer, kBufferAsOut };
+enum class Refusal { none, busy, halted, spent_buffer, buffer_as_out };
+
+// The one record of where a name's call stands with Python: who will take its result. Whether its
+// data still moves is the engine's matter.
+enum class Claim {
+  none,     // there is no call
+  caller,   // a thread that is in a blocking call
+  request,  // whoever waits for the Request
+  dropped,  // nobody: its Request is gone, and the name is free once the call finishes
+  stopped,  // nobody, and no call will follow
+};
 
 class AllreduceHandle : public ChannelHandle {
  public:
-  AllreduceHandle(DriverHandle& owner, const IdentityTuple& identity, const ProgramTuples& program,
-                  const SpecTuple& spec, std::vector<npy_intp> shape, const GpuTuple& gpu)
+  AllreduceHandle(DriverHandle& owner, const Identity& identity, const ProgramTuples& program,
+                  const Spec& spec, std::vector<npy_intp> shape, const GpuTuple& gpu)
       : ChannelHandle{owner.driver, nullptr},
         shape_(std::move(shape)),
-        bytes_(std::accumulate(shape_.begin(), shape_.end(), npy_intp(size_of(to_spec(spec).dtype)),
+        bytes_(std::accumulate(shape_.begin(), shape_.end(), npy_intp(size_of(spec.dtype)),
                                std::multiplies<>())) {
-    const auto& [key, label, signature, context] = identity;
-    const Identity named{key, label, signature, context};
-    Blueprint blueprint{to_program(program), to_spec(spec), {}};
+    Blueprint blueprint{to_program(program), spec, {}};
     if (gpu) {
       const auto& [index, kernels, direct] = *gpu;
-      blueprint.gpu = {index, kernels, static_cast<cuda::GpuDirect>(direct)};
+      blueprint.gpu = {index, kernels, direct};
     }
-    channel = visit(*driver, [&](Visit& visit) {
-      auto created = Allreduce::create(visit.engine(), named, blueprint);
-      visit.engine().open(created);
-      return created;
-    });
+    channel = open_channel(
+        *driver, [&](Engine& engine) { return Allreduce::create(engine, identity, blueprint); });
   }
 
   ~AllreduceHandle() {
-    if (held_ && !driver->forked()) abandon();
+    if (result_ && !driver->forked()) stop();
   }
 
   enum class Outcome { declined, under_way, finished };
 
   // As much of a blocking call as needs no Python. A call that was declined has sent nothing.
   Outcome call(nb::handle x, nb::handle out) {
-    if (held_ || driver->forked() || !x.type().is(fast_type)) return Outcome::declined;
+    if (claim_ != Claim::none || driver->forked() || !x.type().is(fast_type)) {
+      return Outcome::declined;
+    }
     const bool is_array = PyArray_CheckExact(x.ptr());
     nb::object result = is_array ? result_for_array(x, out) : result_for_number(x, out);
     // Converting a number can warn, and so let another thread in.
-    if (!result || held_) return Outcome::declined;
+    if (!result || claim_ != Claim::none) return Outcome::declined;
     if (!is_array) x = result;
     bool finished = false;
     auto wait = [&](Visit& visit, Gil& gil) {
@@ -128,8 +129,8 @@ class AllreduceHandle : public ChannelHandle {
       finished = wait_briefly(visit, *channel);
     };
     const bool quick = bytes_ <= kQuickBytes && !driver->crowded();
-    if (run(PyArray_DATA(as_array(x)), PyArray_DATA(as_array(result)), result,
-            quick ? Stay::with_gil : Stay::without_gil, wait) != kNone) {
+    if (run(PyArray_DATA(as_array(x)), PyArray_DATA(as_array(result)), result, Claim::caller,
+            quick ? Stay::with_gil : Stay::without_gil, wait) != Refusal::none) {
       return Outcome::declined;
     }
     return finished ? Outcome::finished : Outcome::under_way;
@@ -144,24 +145,30 @@ class AllreduceHandle : public ChannelHandle {
                                               : PyArray_GETITEM(array, PyArray_BYTES(array));
   }
 
-  // `held` keeps `out` alive, and is what `collect` returns.
-  int begin(uintptr_t x, uintptr_t out, nb::object held) {
-    if (held_) return kBusy;
-    return run(reinterpret_cast<void*>(x), reinterpret_cast<void*>(out), held, Stay::without_gil,
-               [](Visit&, Gil&) {});
+  // `result` keeps `out` alive, and is what `collect` returns.
+  Refusal begin(uintptr_t x, uintptr_t out, nb::object result, bool blocking) {
+    if (const Refusal refusal = admit(); refusal != Refusal::none) return refusal;
+    return run(reinterpret_cast<void*>(x), reinterpret_cast<void*>(out), result,
+               blocking ? Claim::caller : Claim::request, Stay::without_gil, [](Visit&, Gil&) {});
   }
 
-  int begin_flush(uintptr_t out, nb::object held, bool one_name) {
-    if (held_) return kBusy;
-    note_this_thread();
-    held_ = held;
+  Refusal begin_flush(uintptr_t out, nb::object result, bool in_flush_all) {
+    if (const Refusal refusal = admit(); refusal != Refusal::none) return refusal;
+    stake(Claim::caller, result);
     const bool begun = visit(*driver, [&](Visit& visit) {
       if (visit.engine().halted() || channel->ended()) return false;
-      allreduce().begin_flush(reinterpret_cast<void*>(out), one_name);
+      allreduce().begin_flush(reinterpret_cast<void*>(out), in_flush_all);
       return true;
     });
-    if (!begun) held_.reset();
-    return begun ? kNone : kHalted;
+    if (!begun) collect();
+    return begun ? Refusal::none : Refusal::halted;
+  }
+
+  // Whether a call could begin now.
+  Refusal admit() {
+    if (claim_ == Claim::dropped && test() && claim_ == Claim::dropped) collect();
+    if (claim_ == Claim::stopped) return Refusal::halted;
+    return claim_ == Claim::none ? Refusal::none : Refusal::busy;
   }
 
   bool wait() {
@@ -176,20 +183,39 @@ class AllreduceHandle : public ChannelHandle {
     });
   }
 
-  bool busy() const { return held_.is_valid(); }
-  nb::object collect() { return held_ ? std::move(held_) : nb::none(); }
-
-  void abandon() {
-    visit(*driver, [&](Visit&) { allreduce().let_go_of_output(); });
-    held_.reset();
+  nb::object result() const { return result_ ? result_ : nb::none(); }
+  // Ends the call. Returns None if the name has been stopped.
+  nb::object collect() {
+    if (claim_ != Claim::stopped) claim_ = Claim::none;
+    return result_ ? std::move(result_) : nb::none();
   }
+
+  // These two return whether a Request's result is lost by it.
+  bool drop() {
+    if (claim_ != Claim::request) return false;
+    claim_ = Claim::dropped;
+    return true;
+  }
+  bool stop() {
+    const Claim before = std::exchange(claim_, Claim::stopped);
+    const nb::object result = std::move(result_);
+    visit(*driver, [&](Visit&) { allreduce().let_go_of_output(); });
+    return before == Claim::request;
+  }
+  bool stopped() const { return claim_ == Claim::stopped; }
 
   // The address of registered memory and what keeps it mapped, or None if there is none to spare.
   nb::object lend() {
     using Slot = std::shared_ptr<std::byte>;
-    const Slot slot = visit(*driver, [&](Visit& visit) {
+    const Slot slot = [&]() -> Slot {
+      const WithoutGil released;
+      // Committing can take long, so the engine goes on meanwhile.
+      if (const auto region = (Visit(*driver), allreduce().region_to_commit())) {
+        region->commit(region->size());
+      }
+      Visit visit(*driver);
       return visit.engine().halted() || channel->ended() ? nullptr : allreduce().lend();
-    });
+    }();
     if (!slot) return nb::none();
     nb::capsule keeper(new Slot(slot),
                        [](void* kept) noexcept { delete static_cast<Slot*>(kept); });
@@ -238,34 +264,41 @@ class AllreduceHandle : public ChannelHandle {
     return from != to && std::abs(from - to) < bytes_;
   }
 
+  void stake(Claim claim, nb::handle result) {
+    note_this_thread();
+    claim_ = claim;
+    result_ = nb::borrow(result);
+  }
+
   // Begins a call and runs `then`. On return the engine has its own copy of x.
   template <class Then>
-  Refusal run(const void* x, void* out, nb::handle held, Stay stay, const Then& then) {
-    note_this_thread();
-    held_ = nb::borrow(held);
+  Refusal run(const void* x, void* out, nb::handle result, Claim claim, Stay stay,
+              const Then& then) {
+    stake(claim, result);
     const Refusal refusal = [&] {
       Gil gil;
       if (stay != Stay::with_gil) gil.release();
       Visit visit(*driver);
       Allreduce& collective = allreduce();
       Engine& engine = visit.engine();
-      if (engine.halted() || collective.ended()) return kHalted;
-      if (collective.owns(out)) return kBufferAsOut;
-      if (collective.owns(x) && !collective.is_lent(x)) return kSpentBuffer;
+      if (engine.halted() || collective.ended()) return Refusal::halted;
+      if (collective.owns(out)) return Refusal::buffer_as_out;
+      if (collective.owns(x) && !collective.is_lent(x)) return Refusal::spent_buffer;
       collective.begin_call(x, out);
       then(visit, gil);
       auto settled = [&] { return collective.taken() || engine.halted(); };
       while (!settled()) visit.wait(settled, 1s);
       collective.let_go_of_input();
-      return kNone;
+      return Refusal::none;
     }();
-    if (refusal != kNone) held_.reset();
+    if (refusal != Refusal::none) collect();
     return refusal;
   }
 
   const std::vector<npy_intp> shape_;
   const npy_intp bytes_;
-  nb::object held_;  // set from the start of a call until its result is collected
+  Claim claim_ = Claim::none;
+  nb::object result_;  // an array, or from `begin` a function that makes the result
 };
 
 }  // namespace
@@ -285,38 +318,45 @@ PyObject* call_allreduce(ChannelHandle* channel, PyObject* caller, PyObject* x,
   } catch (const std::exception& error) {
     return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
   }
-  if (outcome == Outcome::declined)
-    return PyObject_CallMethod(caller, "_call_slowly", "OO", x, out);
-  auto await_result = [&] {
-    return nb::steal(PyObject_CallMethod(caller, "_await_result", nullptr)).is_valid();
+  auto ask_python = [&](const char* method, const char* format, auto... arguments) {
+    return call_python([&] { return PyObject_CallMethod(caller, method, format, arguments...); });
   };
+  if (outcome == Outcome::declined) return ask_python("_call_slowly", "OO", x, out);
+  auto await_result = [&] { return nb::steal(ask_python("_await_result", nullptr)).is_valid(); };
   // An interrupt is taken here, where it can still poison the name.
   bool succeeded = outcome == Outcome::finished ? PyErr_CheckSignals() == 0 : await_result();
   // Another thread has released the name, which waiting reports.
-  if (succeeded && !handle->busy()) succeeded = await_result();
+  if (succeeded && handle->stopped()) succeeded = await_result();
   if (succeeded) return handle->collect_like(x);
 
   nb::python_error error;
-  Py_XDECREF(PyObject_CallMethod(caller, "_poison", "O", error.value().ptr()));
-  PyErr_Clear();
+  if (!nb::steal(ask_python("_poison", "O", error.value().ptr()))) PyErr_WriteUnraisable(caller);
   error.restore();
   return nullptr;
 }
 
 void bind_allreduce(nb::module_& module) {
   if (_import_array() < 0) throw nb::python_error();
+  nb::enum_<Refusal>(module, "Refusal")
+      .value("none", Refusal::none)
+      .value("busy", Refusal::busy)
+      .value("halted", Refusal::halted)
+      .value("spent_buffer", Refusal::spent_buffer)
+      .value("buffer_as_out", Refusal::buffer_as_out);
   using Handle = AllreduceHandle;
   nb::class_<Handle, ChannelHandle>(module, "Allreduce")
-      .def(nb::init<DriverHandle&, const IdentityTuple&, const ProgramTuples&, const SpecTuple&,
+      .def(nb::init<DriverHandle&, const Identity&, const ProgramTuples&, const Spec&,
                     std::vector<npy_intp>, const GpuTuple&>(),
            "driver"_a, "identity"_a, "program"_a, "spec"_a, "shape"_a, "gpu"_a.none())
       .def("begin", &Handle::begin)
       .def("begin_flush", &Handle::begin_flush)
       .def("wait", &Handle::wait)
       .def("test", &Handle::test)
-      .def("busy", &Handle::busy)
+      .def("admit", &Handle::admit)
+      .def("result", &Handle::result)
       .def("collect", &Handle::collect)
-      .def("abandon", &Handle::abandon)
+      .def("drop", &Handle::drop)
+      .def("stop", &Handle::stop)
       .def("lend", &Handle::lend)
       .def("owns",
            [](Handle& self, uintptr_t address) {
@@ -328,21 +368,17 @@ void bind_allreduce(nb::module_& module) {
            [](Handle& self) {
              return visit(*self.driver, [&](Visit&) { return self.allreduce().clock(); });
            })
-      .def("met_flush_of_one_name", [](Handle& self) {
-        return visit(*self.driver, [&](Visit&) {
-          return (self.allreduce().activities() & kFlushingOneName) != 0;
-        });
+      .def("contributors", [](Handle& self) {
+        return visit(*self.driver, [&](Visit&) { return self.allreduce().contributors(); });
       });
   module.def("address_of", [](nb::handle array) {
     if (!PyArray_Check(array.ptr())) throw nb::type_error("not a NumPy array");
     return reinterpret_cast<uintptr_t>(PyArray_DATA(as_array(array)));
   });
   module.def("array_at", &array_at);
-  module.def("wire_dtype",
-             [](const SpecTuple& spec) { return static_cast<int>(to_spec(spec).wire_dtype()); });
   module.def("allreduce_bytes",
-             [](const ProgramTuples& program, const SpecTuple& spec, const std::set<int>& remote) {
-               return Layout(to_program(program), to_spec(spec), remote).committed;
+             [](const ProgramTuples& program, const Spec& spec, const std::set<int>& remote) {
+               return Layout(to_program(program), spec, remote).committed;
              });
 }
 

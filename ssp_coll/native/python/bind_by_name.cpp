@@ -1,5 +1,5 @@
 // weak_allreduce as a native function. A call whose keywords are those of the name's last call goes
-// straight to its caller, since a Python frame would cost more than half of a small allreduce.
+// straight to its FastCall, since a Python frame would cost more than half of a small allreduce.
 #include <nanobind/stl/string.h>
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 namespace ssp {
 namespace {
 
-// The four from kStaleness on are in the order of an entry of Session.fast_calls.
+// The four from kStaleness on are in the order of an entry of Names.fast_calls.
 enum Argument { kX, kName, kOut, kComm, kStaleness, kOp, kDelivery, kAlgorithm, kArguments };
 constexpr int kPositional = 2;
 constexpr int kTerms = kArguments - kStaleness;
@@ -24,11 +24,8 @@ struct Constants {
                      interned("comm"),     interned("staleness"), interned("op"),
                      interned("delivery"), interned("algorithm")};
   Arguments defaults{};
-  PyObject* default_comm = interned("default");
-  PyObject* session = interned("_session");
-  PyObject* callers = interned("fast_calls");
   PyObject* function = nullptr;
-  PyObject* communicators = nullptr;  // the globals of ssp_coll._api.communicator
+  PyObject* fast_calls = nullptr;  // {communicator, or None for the default: {name: entry}}
   std::string doc;
   PyMethodDef definition{};
 } * constants;
@@ -53,14 +50,10 @@ bool same(PyObject* a, PyObject* b) {
 
 // No object if there is none, perhaps with an exception set.
 nb::object find_caller(const Arguments& arguments) {
-  PyObject* comm = arguments[kComm];
-  if (comm == Py_None) comm = PyDict_GetItem(constants->communicators, constants->default_comm);
-  if (!comm) return {};
-  const nb::object session = nb::steal(PyObject_GetAttr(comm, constants->session));
-  if (!session) return {};
-  const nb::object callers = nb::steal(PyObject_GetAttr(session.ptr(), constants->callers));
-  if (!callers || !PyDict_CheckExact(callers.ptr())) return {};
-  const nb::object entry = nb::borrow(PyDict_GetItemWithError(callers.ptr(), arguments[kName]));
+  const nb::object by_name =
+      nb::borrow(PyDict_GetItemWithError(constants->fast_calls, arguments[kComm]));
+  if (!by_name) return {};
+  const nb::object entry = nb::borrow(PyDict_GetItemWithError(by_name.ptr(), arguments[kName]));
   if (!entry) return {};
   for (int term = 0; term < kTerms; ++term) {
     if (!same(arguments[kStaleness + term], PyTuple_GET_ITEM(entry.ptr(), term))) return {};
@@ -78,10 +71,11 @@ PyObject* call_by_name(PyObject*, PyObject* const* args, Py_ssize_t positional,
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
     PyErr_Clear();
   }
-  return PyObject_Vectorcall(constants->function, args, positional, keywords);
+  return call_python(
+      [&] { return PyObject_Vectorcall(constants->function, args, positional, keywords); });
 }
 
-nb::object by_name(nb::object function, std::string doc, nb::dict communicators) {
+nb::object by_name(nb::object function, std::string doc, nb::dict fast_calls) {
   constants = new Constants;
   const nb::dict defaults = function.attr("__kwdefaults__");
   for (int argument = kPositional; argument < kArguments; ++argument) {
@@ -89,7 +83,7 @@ nb::object by_name(nb::object function, std::string doc, nb::dict communicators)
     constants->defaults[argument] = value.release().ptr();
   }
   constants->function = function.inc_ref().ptr();
-  constants->communicators = communicators.release().ptr();
+  constants->fast_calls = fast_calls.release().ptr();
   constants->doc = std::move(doc);
   constants->definition = {"weak_allreduce",
                            reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call_by_name)),

@@ -7,8 +7,6 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
-
 #include "ssp_coll/native/python/bindings.hpp"
 
 namespace ssp {
@@ -43,31 +41,25 @@ auto locked(Result (*work)(Engine&, Channel&)) {
   };
 }
 
-void wait_for_news(DriverHandle& self, const std::vector<ChannelHandle*>& handles, uint64_t seen,
-                   double seconds) {
+// Also returns once `watched`, if there is one, has finished.
+void wait_for_news(DriverHandle& self, ChannelHandle* watched, uint64_t seen, double seconds) {
   visit(*self.driver, [&](Visit& visit) {
-    auto unfinished = [&] {
-      return std::find_if(handles.begin(), handles.end(),
-                          [](ChannelHandle* handle) { return !handle->channel->finished(); });
-    };
-    const auto first = unfinished();
     Engine& engine = visit.engine();
+    if (watched && watched->channel->finished()) return;
     visit.wait(
         [&] {
           return engine.control().news() != seen || engine.halted() ||
-                 (!handles.empty() && unfinished() == handles.end());
+                 (watched && watched->channel->finished());
         },
         from_seconds(seconds));
-    if (first != handles.end()) count_wait(visit, *(*first)->channel);
+    if (watched) count_wait(visit, *watched->channel);
   });
 }
 
-auto offers(Engine& engine) {
-  std::map<std::string, std::map<int, std::pair<std::string, std::string>>> by_key;
-  for (const auto& [key, handshake] : engine.control().handshakes()) {
-    for (const auto& [peer, offer] : handshake.offers) {
-      by_key[key][peer] = {offer.signature, offer.context};
-    }
+auto unopened_offers(Engine& engine) {
+  std::map<std::string, std::map<int, Offer>> by_key;
+  for (const std::string& key : engine.control().unopened()) {
+    by_key[key] = engine.control().handshake(key).offers;
   }
   return by_key;
 }
@@ -78,12 +70,6 @@ auto reports(Engine& engine) {
     by_peer[peer] = {report.query, report.note, as_pairs(report.positions)};
   }
   return by_peer;
-}
-
-std::optional<std::tuple<int, int, int, std::string>> failure(Engine& engine) {
-  const auto& failed = engine.control().failure();
-  if (!failed) return std::nullopt;
-  return {{static_cast<int>(failed->kind), failed->rank, failed->witness, failed->reason}};
 }
 
 auto spans(Engine& engine) {
@@ -119,9 +105,8 @@ void bind_channel(nb::module_& module) {
   nb::class_<ChannelHandle>(module, "Channel")
       .def("stats", &stats)
       .def("finished", locked(+[](Engine&, Channel& channel) { return channel.finished(); }))
-      .def("connected", locked(+[](Engine&, Channel& channel) {
-             return channel.state() > Channel::State::mismatched;
-           }))
+      .def("state", locked(+[](Engine&, Channel& channel) { return channel.state(); }))
+      .def("round", locked(+[](Engine&, Channel& channel) { return channel.position().round; }))
       .def("need", locked(+[](Engine&, Channel& channel) -> std::optional<Pair> {
              const auto need = channel.need();
              return need ? std::optional<Pair>({need->round, need->clock}) : std::nullopt;
@@ -179,10 +164,20 @@ void bind_driver(nb::module_& module) {
   nb::class_<DriverHandle>(module, "Driver")
       .def_prop_ro("forked", [](DriverHandle& handle) { return handle.driver->forked(); })
       .def("news", locked(+[](Engine& engine) { return engine.control().news(); }))
-      .def("wait", &wait_for_news)
-      .def("offers", locked(&offers))
+      .def("wait", &wait_for_news, "watched"_a.none(), "seen_news"_a, "seconds"_a)
+      .def("offers",
+           locked(+[](Engine& engine, Text key) { return engine.control().handshake(key).offers; }))
+      .def("unopened_offers", locked(&unopened_offers))
+      .def("announce_flushes", locked(+[](Engine& engine, Answer::Kind kind, const Rounds& rounds) {
+             engine.control().announce_flushes(kind, rounds);
+           }))
+      .def("answer", locked(+[](Engine& engine, Text key, uint64_t round, int peer) {
+             return engine.control().answer(key, round, peer);
+           }))
+      .def("set_timeout",
+           locked(+[](Engine& engine, double seconds) { engine.fabric().set_timeout(seconds); }))
       .def("ended", locked(+[](Engine& engine) { return engine.control().ended(); }))
-      .def("failure", locked(&failure))
+      .def("failure", locked(+[](Engine& engine) { return engine.control().failure(); }))
       .def("post", locked(+[](Engine& engine, Text topic, Text value) {
              engine.control().post(topic, value);
            }))
@@ -204,7 +199,7 @@ void bind_driver(nb::module_& module) {
           [](DriverHandle& handle, double linger) {
             handle.driver->shut_down(from_seconds(linger));
           },
-          nb::call_guard<nb::gil_scoped_release>());
+          nb::call_guard<WithoutGil>());
   bind_channel(module);
 }
 

@@ -1,7 +1,6 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 
 #include <algorithm>
 
@@ -15,13 +14,11 @@ using table::Call;
 using table::Shard;
 using table::Table;
 using Visit = Driver::Visit;
-using Names = std::tuple<std::string, std::string, std::string, std::string>;
 
 // Holds the shard apart from Python's object, since the engine drops it without the GIL.
 struct ShardHandle {
-  ShardHandle(uint64_t rows, size_t cols, int dtype, int rank, uint32_t ranks)
-      : shard(std::make_shared<Shard>(table::Shape{rows, cols, static_cast<Dtype>(dtype), ranks},
-                                      rank)) {}
+  ShardHandle(uint64_t rows, size_t cols, Dtype dtype, int rank, uint32_t ranks)
+      : shard(std::make_shared<Shard>(table::Shape{rows, cols, dtype, ranks}, rank)) {}
 
   void list_rows(uint64_t first, size_t count, uintptr_t out) const {
     for (size_t at = 0; at < count; ++at) {
@@ -51,15 +48,11 @@ enum Outcome { kFinished, kUnderWay, kHalted, kBadRow };
 // Python makes one call at a time, and keeps its arrays in `held` until it is over.
 class TableHandle : public ChannelHandle {
  public:
-  TableHandle(DriverHandle& owner, const Names& names, const ShardHandle& shard, uint64_t staleness,
-              size_t cache_bytes)
+  TableHandle(DriverHandle& owner, const Identity& identity, const ShardHandle& shard,
+              uint64_t staleness, size_t cache_bytes)
       : ChannelHandle{owner.driver, nullptr}, rows_(shard.shard->shape.rows) {
-    const Identity identity = std::apply([](auto... name) { return Identity{name...}; }, names);
-    channel = visit(*driver, [&](Visit& visit) {
-      auto created =
-          std::make_shared<Table>(visit.engine(), identity, shard.shard, staleness, cache_bytes);
-      visit.engine().open(created);
-      return created;
+    channel = open_channel(*driver, [&](Engine& engine) {
+      return std::make_shared<Table>(engine, identity, shard.shard, staleness, cache_bytes);
     });
   }
 
@@ -68,7 +61,7 @@ class TableHandle : public ChannelHandle {
   }
 
   template <Call::Kind kind>
-  int call(uintptr_t rows, size_t count, uintptr_t data, bool bulk, nb::object held) {
+  Outcome call(uintptr_t rows, size_t count, uintptr_t data, bool bulk, nb::object held) {
     const Call call{kind, bulk, reinterpret_cast<const uint64_t*>(rows), count,
                     reinterpret_cast<std::byte*>(data)};
     if (std::any_of(call.rows, call.rows + count, [&](uint64_t row) { return row >= rows_; })) {
@@ -80,11 +73,11 @@ class TableHandle : public ChannelHandle {
     return outcome;
   }
 
-  int clock() {
+  Outcome clock() {
     return run([&] { table().begin({Call::Kind::clock}); });
   }
 
-  int flush(const std::string& remark) {
+  Outcome flush(const std::string& remark) {
     if (remark.size() > table::kMostRemarkBytes) throw std::length_error("the remark is too long");
     return run([&] { table().begin_flush(remark); });
   }
@@ -119,13 +112,18 @@ class TableHandle : public ChannelHandle {
 }  // namespace
 
 void bind_table(nb::module_& module) {
+  nb::enum_<Outcome>(module, "TableOutcome")
+      .value("finished", kFinished)
+      .value("under_way", kUnderWay)
+      .value("halted", kHalted)
+      .value("bad_row", kBadRow);
   nb::class_<ShardHandle>(module, "Shard")
-      .def(nb::init<uint64_t, size_t, int, int, uint32_t>())
+      .def(nb::init<uint64_t, size_t, Dtype, int, uint32_t>())
       .def("list_rows", &ShardHandle::list_rows)
       .def("fill", &ShardHandle::fill)
       .def("bytes", &ShardHandle::bytes, nb::rv_policy::reference_internal);
   nb::class_<TableHandle, ChannelHandle>(module, "Table")
-      .def(nb::init<DriverHandle&, const Names&, const ShardHandle&, uint64_t, size_t>())
+      .def(nb::init<DriverHandle&, const Identity&, const ShardHandle&, uint64_t, size_t>())
       .def("get", &TableHandle::call<Call::Kind::get>)
       .def("inc", &TableHandle::call<Call::Kind::inc>)
       .def("clock", &TableHandle::clock)

@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 
 #include "ssp_coll/native/engine/driver.hpp"
+#include "ssp_coll/native/python/gil.hpp"
 
 namespace ssp {
 
@@ -21,9 +22,18 @@ struct ChannelHandle {
 // Runs `work(Driver::Visit&)` without the GIL. Its result must not be a Python object.
 template <class Work>
 auto visit(Driver& driver, Work&& work) {
-  nb::gil_scoped_release released;
+  const WithoutGil released;
   Driver::Visit visit(driver);
   return work(visit);
+}
+
+// Opens the channel that `make(Engine&)` returns. The engine goes on serving while that allocates.
+template <class Make>
+std::shared_ptr<Channel> open_channel(Driver& driver, const Make& make) {
+  const WithoutGil released;
+  const std::shared_ptr<Channel> channel = make(driver.unlocked_engine());
+  Driver::Visit(driver).engine().open(channel);
+  return channel;
 }
 
 // Waits for the channel's operation, but only briefly: signals, timeouts and diagnosis are left to
@@ -37,13 +47,14 @@ void count_wait(Driver::Visit&, Channel&);
 void note_this_thread();
 
 bool is_allreduce(nb::handle);
-// A blocking call, which turns to the methods of `caller`, a Caller, when it needs Python. The
+// A blocking call, which turns to the methods of `caller`, a FastCall, when it needs Python. The
 // handle is an allreduce's, or null before one is open. A failure returns null with an exception.
 PyObject* call_allreduce(ChannelHandle*, PyObject* caller, PyObject* x, PyObject* out) noexcept;
 
+void bind_types(nb::module_&);
 void bind_driver(nb::module_&);
 void bind_allreduce(nb::module_&);
-void bind_caller(nb::module_&);
+void bind_fast_call(nb::module_&);
 void bind_by_name(nb::module_&);
 void bind_cuda(nb::module_&);
 void bind_table(nb::module_&);

@@ -7,9 +7,10 @@ NB_MODULE(_engine, module) {
   // A forked child keeps its parent's objects to the end, on purpose.
   nanobind::set_leak_warnings(false);
   ssp::bind_kernels(module);
+  ssp::bind_types(module);
   ssp::bind_driver(module);
   ssp::bind_allreduce(module);
-  ssp::bind_caller(module);
+  ssp::bind_fast_call(module);
   ssp::bind_by_name(module);
   ssp::bind_cuda(module);
   ssp::bind_table(module);

@@ -24,8 +24,8 @@ struct Shape {
   Dtype dtype;
   uint32_t ranks;
 
-  bool widens() const { return size_of(dtype) == 2; }
-  Dtype delta_dtype() const { return widens() ? Dtype::float32 : dtype; }
+  bool widens() const { return delta_dtype() != dtype; }
+  Dtype delta_dtype() const { return widened(dtype); }
   size_t row_bytes() const { return cols * size_of(dtype); }
   size_t delta_bytes() const { return cols * size_of(delta_dtype()); }
 

@@ -182,10 +182,7 @@ bool Table::is_complete_enough() {
 void Table::finish() {
   const Call call = std::exchange(call_, {});
   if (!call.bulk && (call.kind == Kind::get || call.kind == Kind::inc)) ++stats_.calls;
-  if (!call.bulk && call.kind == Kind::get) {
-    stats_.last_staleness = work_.staleness;
-    ++stats_.staleness_histogram[work_.staleness];
-  }
+  if (!call.bulk && call.kind == Kind::get) stats_.count_result(work_.staleness);
   if (work_.cause == rank_) work_.cause = -1;
   count_blocked({});  // The caller may be between two waits, and count no more.
   if (Trace* trace = engine_.trace()) {

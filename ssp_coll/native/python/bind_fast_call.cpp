@@ -5,14 +5,14 @@
 namespace ssp {
 namespace {
 
-struct Callable {
+struct FastCall {
   PyObject base;
   vectorcallfunc entry;
   PyObject* owner;  // of `handle`
   ChannelHandle* handle;
 };
 
-Callable& as_callable(PyObject* self) { return *reinterpret_cast<Callable*>(self); }
+FastCall& as_fast_call(PyObject* self) { return *reinterpret_cast<FastCall*>(self); }
 
 bool is_text(PyObject* keyword, const char* text) {
   return PyUnicode_CompareWithASCIIString(keyword, text) == 0;
@@ -43,39 +43,39 @@ PyObject* call(PyObject* self, PyObject* const* args, size_t flagged_count,
   if (!x || positional > 2) {
     return PyErr_Format(PyExc_TypeError, "a call takes x, and optionally out");
   }
-  return call_allreduce(as_callable(self).handle, self, x, out ? out : Py_None);
+  return call_allreduce(as_fast_call(self).handle, self, x, out ? out : Py_None);
 }
 
 PyObject* create(PyTypeObject* type, PyObject*, PyObject*) noexcept {
   // Nor, before 3.12, does a subclass inherit it.
   if (type->tp_call == PyVectorcall_Call) type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
   PyObject* self = type->tp_alloc(type, 0);
-  if (self) as_callable(self).entry = call;
+  if (self) as_fast_call(self).entry = call;
   return self;
 }
 
 void destroy(PyObject* self) noexcept {
-  Py_XDECREF(as_callable(self).owner);
+  Py_XDECREF(as_fast_call(self).owner);
   Py_TYPE(self)->tp_free(self);
 }
 
 PyObject* attach(PyObject* self, PyObject* channel) noexcept {
   if (!is_allreduce(channel)) return PyErr_Format(PyExc_TypeError, "not an allreduce");
-  as_callable(self).handle = nb::cast<ChannelHandle*>(nb::handle(channel));
-  Py_XSETREF(as_callable(self).owner, Py_NewRef(channel));
+  as_fast_call(self).handle = nb::cast<ChannelHandle*>(nb::handle(channel));
+  Py_XSETREF(as_fast_call(self).owner, Py_NewRef(channel));
   Py_RETURN_NONE;
 }
 
 }  // namespace
 
-void bind_caller(nb::module_& module) {
+void bind_fast_call(nb::module_& module) {
   static PyMethodDef methods[] = {{"_attach", attach, METH_O, nullptr}, {}};
   static PyTypeObject type{};
   Py_SET_REFCNT(&type, 1);
-  type.tp_name = "ssp_coll._engine.Callable";
-  type.tp_basicsize = sizeof(Callable);
+  type.tp_name = "ssp_coll._engine.FastCallBase";
+  type.tp_basicsize = sizeof(FastCall);
   type.tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_VECTORCALL;
-  type.tp_vectorcall_offset = offsetof(Callable, entry);
+  type.tp_vectorcall_offset = offsetof(FastCall, entry);
   type.tp_call = PyVectorcall_Call;
   type.tp_new = create;
   type.tp_dealloc = destroy;

@@ -1,0 +1,53 @@
+"""The collectives that a session has open, by name."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ssp_coll._runtime.collective import Collective
+
+_BUILTIN_MARK = "!"
+
+
+def is_builtin(key: str) -> bool:
+    """Whether the key is that of a collective of the library's own, such as the barrier."""
+    return key.startswith(_BUILTIN_MARK)
+
+
+def name_of(key: str) -> str:
+    return key.partition(":")[2]
+
+
+class Names:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        """Held from looking a name up to opening or releasing it, and never while waiting."""
+        self.fast_calls: dict[str, tuple[Any, ...]] = {}
+        """For the native `weak_allreduce`: a name's last four terms, and then its FastCall."""
+        self._open: dict[tuple[str, bool], Collective] = {}
+        self._releases: Counter[str] = Counter()
+
+    def key_of(self, name: str, *, builtin: bool = False) -> str:
+        """What the engine calls the name. A released name comes back under a new key."""
+        return f"{_BUILTIN_MARK if builtin else self._releases[name]}:{name}"
+
+    def get(self, name: str, *, builtin: bool = False) -> Collective | None:
+        return self._open.get((name, builtin))
+
+    def all(self) -> list[Collective]:
+        with self.lock:
+            return list(self._open.values())
+
+    def add(self, collective: Collective) -> None:
+        self._open[collective.name, collective.builtin] = collective
+
+    def remember_call(self, name: str, terms: tuple[Any, ...], fast_call: object) -> None:
+        self.fast_calls[name] = *terms, fast_call
+
+    def remove(self, name: str) -> None:
+        del self._open[name, False]
+        self.fast_calls.pop(name, None)
+        self._releases[name] += 1

@@ -1,0 +1,160 @@
+"""Watches a long wait: finds who holds it up, warns, and in the end gives up."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+
+from ssp_coll import _engine
+from ssp_coll._common.clock import AwakeClock
+from ssp_coll._common.wording import list_ranks
+from ssp_coll._errors import CollectiveTimeout, SlowRankWarning, TransportError
+from ssp_coll._runtime import verdicts
+from ssp_coll._runtime.blocked import read_note
+from ssp_coll._runtime.condition import Condition
+from ssp_coll._runtime.diagnosis import RankState, Wait, awaited, find_deadlock, find_laggards
+from ssp_coll._runtime.names import is_builtin, name_of
+from ssp_coll._runtime.session import Session
+
+_FIRST_ROUND_SECONDS = 0.1
+_LONGEST_ROUND_SECONDS = 2.0
+_LATEST_WARNING_SECONDS = 60.0
+
+_serials = itertools.count()
+
+
+class Watch:
+    """Asks all ranks, in ever longer rounds, where they are, and judges the answers."""
+
+    def __init__(self, session: Session, condition: Condition) -> None:
+        self._session = session
+        self._condition = condition
+        self._serial = next(_serials)
+        self._clock = AwakeClock()
+        self._interval = min(_FIRST_ROUND_SECONDS, session.timeout / 8)
+        self._next_round = self._interval
+        self._queries: list[int] = []  # the last two
+        self._changes: dict[object, tuple[object, float]] = {}
+        self._suspected_cycle: list[tuple[int, int]] = []
+        self._warned = False
+
+    def look(self) -> float:
+        """Runs a round if one is due. Returns the seconds until the next."""
+        session = self._session
+        if self._clock.now() >= self._next_round:
+            own_wait = self._publish()
+            if self._queries:
+                self._judge(own_wait)
+            self._queries = [*self._queries[-1:], session.driver.query()]
+            self._interval = min(1.5 * self._interval, _LONGEST_ROUND_SECONDS, session.timeout / 8)
+            self._next_round = self._clock.now() + self._interval
+        return max(self._next_round - self._clock.now(), 0)
+
+    def stop(self) -> None:
+        self._session.blocked_threads.retract()
+
+    def check_for_deadlock(self) -> None:
+        if self._queries:  # Only then can a peer know of this wait.
+            verdicts.check_for_deadlock(self._session, self._serial)
+
+    def _publish(self) -> Wait:
+        condition = self._condition
+        needs = [[m.key, *need] for m in condition.collectives if (need := m.channel.need())]
+        own = Wait(
+            self._serial,
+            condition.what,
+            needs,
+            sorted(condition.awaited_ranks()),
+            condition.joins,
+            condition.wants_flush,
+        )
+        self._session.blocked_threads.publish(own)
+        return own
+
+    def _gather(self) -> tuple[dict[int, RankState], set[int]]:
+        """Every rank's state, and the ranks that have left the last two queries unanswered."""
+        session, driver = self._session, self._session.driver
+        ended = driver.ended()
+        reports = driver.reports()
+        own_note = session.blocked_threads.note()
+        reports[session.rank] = self._queries[-1], own_note, driver.positions()
+        states, silent = {}, set()
+        for rank in range(session.size):
+            query, text, positions = reports.get(rank, (0, "", {}))
+            if query < self._queries[0]:
+                silent.add(rank)
+                text = ""
+            all_threads_blocked, waits = read_note(text)
+            states[rank] = RankState(positions, waits, all_threads_blocked, rank in ended)
+        return states, silent
+
+    def _still_for(self, subject: object, state: object) -> float:
+        """Seconds since `subject` was last seen to change."""
+        before, since = self._changes.get(subject, (state, 0.0))
+        self._changes[subject] = state, since if state == before else self._clock.now()
+        return self._clock.now() - self._changes[subject][1]
+
+    def _judge(self, own_wait: Wait) -> None:
+        session = self._session
+        states, silent = self._gather()
+        self._check_deadlock(states)
+
+        still = {
+            rank: self._still_for(rank, (state.positions, [w.serial for w in state.waits]))
+            for rank, state in states.items()
+        }
+        events = [collective.channel.events() for collective in self._condition.collectives]
+        all_still = min(self._still_for("data", events), *(still[r] for r in states))
+        laggards = find_laggards(states, session.rank, own_wait) or dict.fromkeys(silent, "")
+        if laggards:
+            seconds = max(still[rank] for rank in laggards)
+        else:  # A cycle that some thread might still break, or data that does not arrive.
+            laggards, seconds = awaited(states, session.rank, own_wait), all_still
+
+        overdue = seconds >= session.timeout
+        limit = session.timeout if overdue else min(session.timeout / 4, _LATEST_WARNING_SECONDS)
+        if seconds < limit or (self._warned and not overdue):
+            return
+        late = {rank: key for rank, key in sorted(laggards.items()) if still[rank] >= limit}
+        facts = [self._describe(rank, key, states[rank], silent) for rank, key in late.items()]
+        neighbours = sorted(
+            set().union(*(m.channel.awaited_neighbours() for m in self._condition.collectives))
+        )
+        cause = "; ".join(facts[:8]) or (
+            f"every rank has made its call, but no data comes from {list_ranks(neighbours)}"
+        )
+        message = f"Rank {session.rank} waits in {own_wait.what}, with no progress for "
+        message += f"{seconds:.1f} s: {cause}"
+        if not overdue:
+            self._warned = True
+            message += f". It gives up after {session.timeout:g} s."
+            warnings.warn(message, SlowRankWarning, stacklevel=2)
+        elif late:
+            for rank in silent & late.keys():
+                session.give_up_on(rank, message)
+            raise verdicts.share_timeout(session, CollectiveTimeout(message, ranks=late))
+        else:
+            raise session.fatal(TransportError(message, ranks=neighbours))
+
+    def _describe(self, rank: int, key: str, state: RankState, silent: set[int]) -> str:
+        who = self._session.who(rank)
+        own = next((m for m in self._condition.collectives if m.key == key or not key), None)
+        if rank in silent:
+            heard = own.channel.least_clock_heard() if own else _engine.FOREVER
+            clock = f", last heard at clock {heard}," if heard != _engine.FOREVER else ""
+            return f"{who}{clock} does not answer, so it is stopped or cut off"
+        if not key:
+            return f"{who} has not come to it"
+        name = name_of(key) if is_builtin(key) else repr(name_of(key))
+        clock_now = state.positions.get(key, (0, 0))[1]
+        place = "in the flush" if clock_now == _engine.FOREVER else f"at clock {clock_now}"
+        waits = "".join(f" and waits in {wait.what}" for wait in state.waits)
+        return f"{who} is {place} of {name}{waits}"
+
+    def _check_deadlock(self, states: dict[int, RankState]) -> None:
+        stuck = find_deadlock(states, self._session.rank)
+        cycle = [(wait.rank, wait.serial) for wait in stuck]
+        # Seen twice, since a note can be older than the news that ends its wait.
+        if cycle and cycle == self._suspected_cycle:
+            raise verdicts.share_deadlock(self._session, stuck)
+        self._suspected_cycle = cycle

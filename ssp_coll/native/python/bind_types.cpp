@@ -1,0 +1,70 @@
+// The enums and plain values that Python shares with the engine, so that each is defined once.
+#include <nanobind/stl/string.h>
+
+#include "ssp_coll/native/allreduce/program.hpp"
+#include "ssp_coll/native/cuda/gpu_memory.hpp"
+#include "ssp_coll/native/python/bindings.hpp"
+
+namespace ssp {
+
+void bind_types(nb::module_& module) {
+  using namespace nb::literals;
+  nb::enum_<Dtype>(module, "Dtype")
+      .value("float16", Dtype::float16)
+      .value("bfloat16", Dtype::bfloat16)
+      .value("float32", Dtype::float32)
+      .value("float64", Dtype::float64)
+      .value("complex64", Dtype::complex64)
+      .value("complex128", Dtype::complex128)
+      .value("int32", Dtype::int32)
+      .value("int64", Dtype::int64);
+  module.def("widened", &widened);
+  nb::enum_<Op>(module, "Op")
+      .value("sum", Op::sum)
+      .value("prod", Op::prod)
+      .value("min", Op::min)
+      .value("max", Op::max);
+  nb::class_<Spec>(module, "Spec")
+      .def(nb::init<Dtype, Op, bool, bool, uint64_t>(), "dtype"_a, "op"_a, "mean"_a, "once"_a,
+           "staleness"_a)
+      .def_prop_ro("wire_dtype", &Spec::wire_dtype);
+  nb::enum_<cuda::GpuDirect>(module, "GpuDirect")
+      .value("auto", cuda::GpuDirect::automatic)
+      .value("require", cuda::GpuDirect::required)
+      .value("off", cuda::GpuDirect::off);
+
+  using Text = std::string;
+  nb::class_<Identity>(module, "Identity")
+      .def(nb::init<Text, Text, Text, Text>(), "key"_a, "label"_a, "signature"_a, "context"_a);
+  nb::enum_<Channel::State>(module, "ChannelState")
+      .value("connecting", Channel::State::connecting)
+      .value("mismatched", Channel::State::mismatched)
+      .value("running", Channel::State::running)
+      .value("stopping", Channel::State::stopping)
+      .value("closed", Channel::State::closed);
+  nb::class_<Offer>(module, "Offer")
+      .def_ro("signature", &Offer::signature)
+      .def_ro("context", &Offer::context)
+      .def_ro("arrival", &Offer::arrival);
+  nb::enum_<Answer::Kind>(module, "AnswerKind")
+      .value("none", Answer::Kind::none)
+      .value("release", Answer::Kind::release)
+      .value("flush", Answer::Kind::flush)
+      .value("flush_all", Answer::Kind::flush_all);
+  nb::class_<Answer>(module, "Answer")
+      .def_ro("kind", &Answer::kind)
+      .def_ro("arrival", &Answer::arrival);
+  nb::enum_<Failure::Kind>(module, "FailureKind")
+      .value("lost", Failure::Kind::lost)
+      .value("transport", Failure::Kind::transport)
+      .value("resource", Failure::Kind::resource)
+      .value("internal", Failure::Kind::internal)
+      .value("gpu", Failure::Kind::gpu);
+  nb::class_<Failure>(module, "Failure")
+      .def_ro("kind", &Failure::kind)
+      .def_ro("rank", &Failure::rank)
+      .def_ro("witness", &Failure::witness)
+      .def_ro("reason", &Failure::reason);
+}
+
+}  // namespace ssp

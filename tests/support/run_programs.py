@@ -1,0 +1,165 @@
+"""Runs random programs, and holds every result to the guarantees. As a job of up to 4 ranks:
+
+ssp-run -n 3 tests/support/run_programs.py [FIRST_SEED [COUNT]]
+
+Each rank's contribution has 16 bits to itself, so a result shows every rank's clock.
+"""
+
+import random
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import ssp_coll
+from support.programs import write_program
+
+BITS = 16
+
+
+def share_of(rank, result):
+    return (np.asarray(result) >> BITS * rank) & (2**BITS - 1)
+
+
+class Ledger:
+    """What this rank has given and been given in one round."""
+
+    def __init__(self, comm, round):
+        self.comm, self.round = comm, round
+        self.clock = 0
+        self.total = np.zeros(round.length, np.int64)
+        self.clocks = [0] * comm.size
+
+    def contribution(self):
+        self.clock += 1
+        return np.full(self.round.length, self.clock << BITS * self.comm.rank, np.int64)
+
+    def check(self, result, *, flushed=False):
+        options, t = self.round.options, self.clock
+        s = options["staleness"]
+        self.total += result
+        for rank, last in enumerate(self.round.calls):
+            clocks = share_of(rank, result)
+            if options["delivery"] == "once":  # The shares add up to 1 + 2 + ... + the clock.
+                clocks = (np.sqrt(8 * share_of(rank, self.total) + 1) - 1) / 2
+            least, most = min(max(1, t - s), last), last
+            if flushed:
+                least = last
+            elif s == 0 or rank == self.comm.rank:
+                least = most = min(t, last)
+            right = (clocks % 1 == 0) & (clocks >= np.maximum(least, self.clocks[rank]))
+            assert (right & (clocks <= most)).all(), (
+                f"{'The flush' if flushed else f'Call {t}'} of {self.round} has rank {rank} at "
+                f"clocks {np.unique(clocks)}, not {least} to {most}"
+            )
+            self.clocks[rank] = clocks
+
+
+class Runner:
+    """A method for each action of a program's steps."""
+
+    def __init__(self, comm, program):
+        self.comm, self.program = comm, program
+        self.ledgers = {}
+        self.persistent = {}
+        self.known = set()
+        self.table = ssp_coll.Table("table", 8, 1, "int64", staleness=program.table_staleness)
+        self.table_clock = 0
+
+    def ledger(self, round):
+        return self.ledgers.setdefault(round, Ledger(self.comm, round))
+
+    def call_by_name(self, round):
+        self.known.add(round.name)
+        ledger = self.ledger(round)
+        ledger.check(ssp_coll.weak_allreduce(ledger.contribution(), round.name, **round.options))
+
+    def call(self, step):
+        for round in step.rounds:
+            self.call_by_name(round)
+
+    def threads(self, step):
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(self.call_by_name, step.rounds))
+
+    def start(self, step):
+        """A name that was first called by name cannot be started, so it gets a thread."""
+        with ThreadPoolExecutor() as pool:
+            requests, calls = {}, []
+            for round in step.rounds:
+                if round.name not in self.known:
+                    self.known.add(round.name)
+                    self.persistent[round.name] = ssp_coll.WeakAllreduce(
+                        round.name, round.length, "int64", **round.options
+                    )
+                if reduce := self.persistent.get(round.name):
+                    requests[round] = reduce.start(self.ledger(round).contribution())
+                else:
+                    calls.append(pool.submit(self.call_by_name, round))
+            for round, request in reversed(requests.items()):
+                self.ledger(round).check(request.wait())
+            for call in calls:
+                call.result()
+
+    def flush(self, step):
+        for round in step.rounds:
+            self.ledger(round).check(ssp_coll.flush(round.name), flushed=True)
+
+    def flush_all(self, step):
+        results = ssp_coll.flush_all()
+        expected = sorted(round.name for round in step.rounds)
+        assert sorted(results) == expected, f"flush_all took {sorted(results)}, not {expected}"
+        for round in step.rounds:
+            self.ledger(round).check(results[round.name], flushed=True)
+
+    def release(self, step):
+        for round in step.rounds:
+            ssp_coll.release(round.name)
+            self.known.discard(round.name)
+            self.persistent.pop(round.name, None)
+
+    def barrier(self, step):
+        self.comm.barrier()
+
+    def broadcast(self, step):
+        root, length = step.argument
+        sent = np.arange(length) + root
+        assert np.array_equal(self.comm.broadcast(sent * (self.comm.rank == root), root), sent)
+
+    def use_table(self, step):
+        rows = np.arange(8)
+        self.table.inc(rows, np.full((8, 1), 1 << BITS * self.comm.rank))
+        self.table_clock += 1
+        self.table.flush() if step.argument else self.table.clock()
+        values = self.table.get(rows)
+        for rank, last in enumerate(self.program.table_steps):
+            exact = step.argument or rank == self.comm.rank
+            least = min(self.table_clock - (0 if exact else self.program.table_staleness), last)
+            counts = share_of(rank, values)
+            assert ((counts >= least) & (counts <= last)).all(), f"The table has {counts} of {rank}"
+
+
+def run_program(seed, **init_options):
+    with ssp_coll.init(**init_options) as comm:
+        program = write_program(seed, comm.size)
+        runner, pauses = Runner(comm, program), random.Random(f"{seed} {comm.rank}")
+        for index, step in enumerate(program.steps[comm.rank]):
+            if pauses.random() < 0.1:
+                time.sleep(pauses.random() * 0.003)
+            try:
+                getattr(runner, "use_table" if step.action == "table" else step.action)(step)
+            except (AssertionError, ssp_coll.SspError) as error:
+                raise AssertionError(
+                    f"Seed {seed}, step {index}, {step.action}: {error}"
+                ) from error
+
+
+if __name__ == "__main__":
+    first, count = (*map(int, sys.argv[1:]), *(0, 500)[len(sys.argv) - 1 :])
+    for seed in range(first, first + count):
+        run_program(seed, timeout=60)
+    print(f"{count} programs kept the guarantees")
