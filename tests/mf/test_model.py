@@ -1,5 +1,6 @@
 import csv
 import io
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,35 @@ def test_recommend_ranks_what_was_not_rated(mf, model):
     assert "best items: 1." in done.stderr
     everyone = mf("recommend", "--model", "model", "--top", 1)
     assert rows(everyone.stdout) == [("Zoë", "-5", 3.5), ("007", 'Tea, "green"', 4.25)]
+
+
+def test_predict_says_how_many_rated_pairs_were_trained_on(mf, model):
+    Path("pairs.csv").write_text("user,item,rating\nZoë,=1+1,4\n007,=1+1,2\n007,new,3\n7,-5,1\n")
+    done = mf("predict", "--model", "model", "--data", "pairs.csv")
+    assert "too low: 1 of the pairs were trained on" in done.stderr
+
+
+def test_recommend_leaves_out_rare_items_and_compares_with_popular_ones(mf, model):
+    """The items have 3, 2 and 1 ratings. We rank them in the other order."""
+    replace(
+        model,
+        users=np.zeros((5, 2), np.float32),
+        items=np.array([[0, 0], [0, 0.5], [0, 1]], np.float32),
+        user_ids=list("abcde"),
+        item_ids=list("xyz"),
+        rated_starts=np.array([0, 0, 1, 4, 6, 6]),
+        rated_items=np.array([0, 0, 1, 2, 0, 1], np.int32),
+        liked_starts=np.array([0, 1, 2, 2, 2, 2]),
+        liked_items=np.array([0, 1], np.int32),
+    ).save(Path("model"))
+    command = "recommend", "--model", "model", "--top", 1
+    done = mf(*command)
+    assert [row[:2] for row in rows(done.stdout)] == [("a", "y"), ("b", "y"), ("e", "y")]
+    assert "--min-ratings 2: 1 of 3" in done.stderr
+    assert "Precision at 1: 50.0%, against 100.0% for the most rated" in done.stderr
+    done = mf(*command, "--min-ratings", 0)
+    assert {row[1] for row in rows(done.stdout)} == {"z"} and "at 1: 0.0%" in done.stderr
+    assert "at most 3" in mf(*command, "--min-ratings", 4, status=2).stderr
 
 
 def test_a_failed_save_leaves_the_old_file(model, monkeypatch):

@@ -74,6 +74,11 @@ def small_blocks(monkeypatch):
 
 
 CSV = lines("{u},{i},{r},964982703", "userId,movieId,rating,timestamp\n")
+FILMS = {
+    f"training_set/mv_{film:07}.txt": f"{film}:\n"
+    + "".join(f"{u},{r},2005-09-06\n" for u, i, r in ROWS if i == film)
+    for film in set(ITEMS)
+} | {"README": "Hello", "probe.txt": "3:\n2\n", "movie_titles.txt": "3,1997,A film\n"}
 FORMS = {
     "csv": CSV,
     "no header": lines("{u},{i},{r}"),
@@ -115,6 +120,7 @@ FORMS = {
     "movielens zip": zipped({"ml/movies.csv": "1,a", "ml/ratings.csv": CSV}),
     "netflix": "10:\n1,4.5,2005-09-06\n2,-2,2005-05-13\n12,0,2005-10-19\n3:\n2,3,2005-12-26\n"
     "7:\n1,1.5,2004-05-03\n12,5,2005-11-17\n",
+    "netflix zip": zipped(FILMS),
     "matrix market": written(lambda stream: scipy_io.mmwrite(stream, MATRIX.tocsr()[1:, 1:])),
     "parquet": as_parquet(Rating=RATINGS, item=pa.array(ITEMS, pa.float64()), userId=USERS),
     "parquet of categories": as_parquet(
@@ -171,6 +177,29 @@ def test_symmetric_matrix_is_mirrored(parse):
     assert sorted(triples(parse(text))) == [("1", "1", 5), ("1", "2", 3), ("2", "1", 3)]
 
 
+def test_entries_of_one_cell_add_up_as_in_scipy(parse):
+    matrix = sparse.coo_array(([2, 0, 3], ([1, 2, 1], [1, 1, 1])))
+    text = BANNER + f"{10**12} 1 3\n1 1 2\n2 1 0\n1 1 3\n"
+    for content in (as_npz(matrix), text):
+        assert triples(parse(content)) == [("1", "1", matrix.toarray()[1, 1]), ("2", "1", 0)]
+
+
+@pytest.mark.parametrize("folder", ["prize", "prize/training_set"])
+def test_a_folder_with_a_file_for_each_film(tmp_path, folder):
+    zipfile.ZipFile(io.BytesIO(zipped(FILMS))).extractall(tmp_path / "prize")
+    assert sorted(triples(read(tmp_path / folder, Wanted()))) == CLEAN
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_long_tail_or_a_rare_level_is_no_stray(parse, seed):
+    random = np.random.default_rng(seed)
+    plays = np.ceil(random.pareto(1, 2000))
+    clicks_and_purchases = random.choice([1, 10], 2000, p=[0.97, 0.03])
+    for values in (plays, clicks_and_purchases):
+        ids = np.arange(2000)
+        assert len(parse(as_parquet(user=ids, item=ids, rating=values)).records) == 2000
+
+
 def short_array():
     header = {"descr": "<f8", "fortran_order": False, "shape": (2**30,)}
     claim = written(lambda stream: np.lib.format.write_array_header_1_0(stream, header))
@@ -212,14 +241,27 @@ REFUSALS = {
     "two files": (zipped({"a.csv": CSV, "b.csv": CSV}), "a.csv, b.csv"),
     "xlsx": (zipped({"[Content_Types].xml": ""}), "spreadsheet"),
     "netflix row": ("1:\n5,3,2005-01-01\n2:\n6,x,2005-01-01\n", "line 4: the rating 'x'"),
-    "huge matrix": (BANNER + f"{10**12} 5 1\n1 1 1\n", "line 2: .*limit"),
+    "total": (CSV + "\nTotal,4761,804.5,\n", "line 9: the rating 804.5 is far from the others"),
+    "code for none": ("1,1,-99\n" + lines("{u},{i},{r}"), "line 1: the rating -99 is far"),
+    "total after reviews": (FORMS["reviews"] + "Total,6,80,\n", "line 14: the rating 80 is far"),
+    "parquet total": (
+        as_parquet(user=[*USERS, 0], item=[*ITEMS, 6], rating=[*RATINGS, 80]),
+        "row 7: the rating 80 is far",
+    ),
+    "netflix total": (FORMS["netflix"] + "0,80,\n", "line 10: the rating 80 is far"),
+    "film": (zipped({**FILMS, "mv_0000011.txt": "11:\n1,x,\n"}), "mv_0000011.txt, line 2: .*'x'"),
+    "film without head": (
+        zipped({**FILMS, "z/mv_0000011.txt": "1,2,\n"}),
+        "11.txt, line 1: the item",
+    ),
+    "no matrix size": (BANNER + "% nothing\n", "Cannot read"),
+    "matrix value": (BANNER + "5 5 1\n1 1 4x\n", "line 3: the rating '4x'"),
     "cut matrix": (BANNER + "5 5 2\n1 1 1\n", "line 2: it declares 2 entries, but has 1"),
     "outside matrix": (BANNER + "%\n5 5 2\n1 1 1\n1 6 1\n", "line 5: the index '6'"),
     "pattern": (BANNER.replace("real", "pattern") + "1 1 1\n1 1\n", "line 1: the kind"),
     "parquet null": (as_parquet(user=[1, 2], item=[1, 1], rating=[1, None]), "row 2: the rating"),
     "npz nan": (as_npz(sparse.csr_array([[1, np.nan]])), "row 0, column 1: the rating"),
-    "huge npz": (as_npz(sparse.coo_array(([1], ([0], [0])), shape=(2**40, 2))), "limit"),
-    "short npz": (short_array(), "shorter than it declares"),
+    "short npz": (short_array(), "Cannot read"),
     "dense npz": (written(lambda stream: np.savez(stream, x=[1])), "not a sparse matrix"),
 }
 
@@ -235,6 +277,8 @@ def test_refusal_names_file_place_and_cause(parse, case):
 def test_line_is_right_in_a_later_block(parse, small_blocks):
     with pytest.raises(UsageError, match="line 101: the rating 'x'"):
         parse("1,2,3\n\n" * 50 + "1,2,x\n")
+    with pytest.raises(UsageError, match="line 151: the rating 150 is far"):
+        parse("1,2,3\n\n ,\n" * 50 + "Total,50,150\n")
 
 
 IDS = st.text('ab01é ,;"\t:', min_size=1, max_size=5).filter(lambda text: text == text.strip())

@@ -55,6 +55,7 @@ def test_stale_ranks_end_with_one_model(train, mf, small, sync):
     options = "--sync", sync, "--staleness", 3, "--straggler", "random:0.2:2", "--save", "model"
     result = train("-n", 3, "--data", small, "--test", small, *QUICK, *options)
     assert result["test_rmse"] < 0.7 * result["global_mean_rmse"]
+    assert result["n_test_trained"] == 20_000
     rows = mf("predict", "--model", "model", "--data", small).stdout.splitlines()
     truth, predicted = (np.loadtxt(x, delimiter=",", skiprows=1)[:, 2] for x in (small, rows))
     assert np.sqrt(np.mean((truth - predicted) ** 2)) == pytest.approx(
@@ -138,10 +139,43 @@ def test_checkpoint_resumes_after_a_kill_on_other_ranks(train, mf, small):
     assert "another split" in refused.stderr
 
 
+@pytest.mark.parametrize("step", [(), ("--lr", 0.05)])
+def test_a_resumed_run_at_staleness_0_repeats_an_unbroken_one(mf, small, step):
+    command = "train", "-n", 2, "--data", small, "--factors", 8, *step
+    mf(*command, "--epochs", 5, "--save", "unbroken")
+    mf(*command, "--epochs", 2, "--checkpoint", "resumed")
+    assert " was " not in mf(*command, "--epochs", 5, "--checkpoint", "resumed").stderr
+    unbroken, resumed = Model.load(Path("unbroken")), Model.load(Path("resumed"))
+    assert np.array_equal(unbroken.users, resumed.users)
+    assert np.array_equal(unbroken.items, resumed.items)
+
+
+def test_train_says_what_would_mislead(mf, small):
+    """Noise can only be overfitted, so the first epoch is the best."""
+    rows = np.loadtxt(small, int, delimiter=",", skiprows=1, usecols=(0, 1))
+    rows = np.column_stack([rows, np.random.default_rng(0).integers(1, 6, len(rows))])
+    np.savetxt("train.txt", rows[np.arange(len(rows)) % 10 > 0], "%d")
+    np.savetxt("test.txt", [*rows[::10], *rows[1:4]], "%d")
+    command = "train", "-n", 1, "--data", "train.txt", "--test", "test.txt", "--checkpoint", "model"
+    first = mf(*command, "--epochs", 1)
+    assert "also in the training data: 3." in first.stderr and "3 test pairs" in first.stdout
+    assert "was better" not in first.stdout
+    second = mf(*command, "--epochs", 9, "--lr", 0.05, "--reg", 0)
+    assert "--lr was adaptive, and from here on is 0.05." in second.stderr
+    assert "--reg was 0.08, and from here on is 0.0." in second.stderr
+    assert "Epoch 1 was better" in second.stdout
+    model = Model.load(Path("model"))
+    users = np.repeat(model.user_ids, np.diff(model.liked_starts))
+    liked = zip(map(int, users), map(int, np.take(model.item_ids, model.liked_items)), strict=True)
+    tested = np.loadtxt("test.txt", int)
+    assert set(liked) == {(u, i) for u, i, rating in tested.tolist() if rating > model.scale.mean}
+
+
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
         (("--data", "bad.csv"), "bad.csv, line 2: the rating 'x'"),
+        (("--data", "clicks.csv"), "is 1. That is implicit feedback"),
         (("--data", "missing.csv"), "does not exist"),
         (("--data", "bad.csv", "--save", "bad.csv"), "would be overwritten"),
         (("--json", "bad.csv/result"), "Cannot write"),
@@ -152,6 +186,7 @@ def test_checkpoint_resumes_after_a_kill_on_other_ranks(train, mf, small):
 )
 def test_bad_input_is_refused_once_in_one_line(mf, arguments, expected):
     Path("bad.csv").write_text("1,2,3\n1,3,x\n")
+    Path("clicks.csv").write_text("1,2,1\n1,3,1\n2,3,1\n")
     [line] = mf("train", "-n", 4, *arguments, status=2).stderr.splitlines()
     assert expected in line
 

@@ -21,7 +21,17 @@ from ssp_mf._data.columns import Wanted
 from ssp_mf._data.download import locate
 from ssp_mf._data.ratings import Ratings, last_of_each_pair, positions
 from ssp_mf._data.read import read
-from ssp_mf._records import UNKNOWN, Indices, Records, Scale, as_bytes, pack, select, squared_error
+from ssp_mf._records import (
+    UNKNOWN,
+    Indices,
+    Records,
+    Scale,
+    as_bytes,
+    count_rated,
+    pack,
+    select,
+    squared_error,
+)
 
 _GENERATED_RATINGS = 100_000
 _HELD_OUT_ONE_IN = 10
@@ -29,7 +39,7 @@ _HELD_OUT_ONE_IN = 10
 
 @dataclass(frozen=True)
 class Dataset:
-    """`train` is sorted by user and item. In `test`, ids without training ratings are unknown."""
+    """Both parts are sorted by user and item, but for the unknown ids in `test`."""
 
     name: str
     train: Records
@@ -39,6 +49,7 @@ class Dataset:
     users_in_file: int
     items_in_file: int
     repeated: int
+    test_file: bool
     load_seconds: float
 
     @cached_property
@@ -64,6 +75,10 @@ class Dataset:
     def unknown_in_test(self) -> int:
         return int(((self.test["user"] == UNKNOWN) | (self.test["item"] == UNKNOWN)).sum())
 
+    @cached_property
+    def trained_in_test(self) -> int:
+        return count_rated(self.test, self.user_counts, self.train["item"]) if self.test_file else 0
+
     @property
     def mean_rmse(self) -> float:
         """The test error of always predicting the training mean."""
@@ -82,7 +97,22 @@ class Dataset:
                 f"Test ratings of a user or item without training ratings: "
                 f"{self.unknown_in_test:,}, predicted from the mean and the known bias."
             )
+        if self.trained_in_test:
+            lines.append(
+                f"Test pairs that are also in the training data: {self.trained_in_test:,}. "
+                "They make the test RMSE too low; remove them from one of the files."
+            )
         return "\n".join(lines)
+
+    def check_explicit(self) -> None:
+        if self.scale.lowest == self.scale.highest:
+            raise UsageError(
+                f"Every training rating in {self.name} is {self.scale.lowest:g}. That is implicit "
+                "feedback, which this model does not fit",
+                code="E108",
+                fix="Name a column of ratings that differ with --columns, or use a ranking model "
+                "such as BPR or implicit ALS.",
+            )
 
 
 def _trained_ids(records: Records, field: str, ids: pa.Array) -> pa.Array:
@@ -149,6 +179,7 @@ def load(data: str | None, test: str | None, columns: tuple[str, ...], seed: int
         users_in_file=len(train.user_ids),
         items_in_file=len(train.item_ids),
         repeated=repeated,
+        test_file=test is not None,
         load_seconds=time.perf_counter() - began,
     )
 

@@ -41,6 +41,15 @@ class Job:
     epochs_done: int = 0
     kept_epochs: tuple[int, ...] = ()
 
+    @property
+    def step_settings(self) -> dict[str, Any]:
+        """The options that decide how far rows move, which a model remembers."""
+        return {
+            "lr": "adaptive" if self.adaptive else self.lr,
+            "reg": self.reg,
+            "clocks_per_epoch": self.clocks_per_epoch,
+        }
+
 
 class Share(NamedTuple):
     """One rank's part of the data. Its users are numbered from 0; items are common to all."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import zipfile
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ from ssp_mf._records import Floats, Indices, Scale
 
 _FORMAT = "ssp-mf model"
 _FORMAT_VERSION = 1
-_ARRAYS = ("users", "items", "rated_starts", "rated_items")
+_ARRAYS = ("users", "items", "rated_starts", "rated_items", "liked_starts", "liked_items")
 
 
 class Epoch(NamedTuple):
@@ -29,7 +29,11 @@ class Epoch(NamedTuple):
 
 @dataclass(frozen=True)
 class Model:
-    """User u rated the items `rated_items[rated_starts[u]:rated_starts[u + 1]]` in training."""
+    """User u rated the items `rated_items[rated_starts[u]:rated_starts[u + 1]]` in training.
+
+    The `liked` arrays list in the same way the test ratings above the training mean. They, and the
+    `settings` of the run, are missing from files of the first release.
+    """
 
     users: Floats
     items: Floats
@@ -40,6 +44,9 @@ class Model:
     scale: Scale
     data_fingerprint: str
     history: list[Epoch]
+    settings: dict[str, Any] = field(default_factory=dict)
+    liked_starts: NDArray[np.int64] | None = None
+    liked_items: Indices | None = None
 
     def save(self, path: Path) -> None:
         description = {
@@ -48,10 +55,11 @@ class Model:
             "scale": asdict(self.scale),
             "data_fingerprint": self.data_fingerprint,
             "history": [epoch._asdict() for epoch in self.history],
+            "settings": self.settings,
             "user_ids": self.user_ids,
             "item_ids": self.item_ids,
         }
-        arrays = {name: getattr(self, name) for name in _ARRAYS}
+        arrays = {name: array for name in _ARRAYS if (array := getattr(self, name)) is not None}
         arrays["description"] = np.frombuffer(json.dumps(description).encode(), np.uint8)
         with replacing(path) as file:
             np.savez(file, **arrays)
@@ -63,7 +71,8 @@ class Model:
                 description = json.loads(stored["description"].tobytes())
                 _check_version(path, description["format"], description["format_version"])
                 model = cls(
-                    **{name: stored[name] for name in _ARRAYS},
+                    **{name: stored[name] for name in _ARRAYS if name in stored},
+                    settings=dict(description.get("settings", {})),
                     user_ids=description["user_ids"],
                     item_ids=description["item_ids"],
                     scale=Scale(**description["scale"]),
@@ -92,6 +101,7 @@ class Model:
             and self.users.dtype == self.items.dtype == np.float32
             and self.rated_starts.shape == (len(self.user_ids) + 1,)
             and self.rated_items.max() < len(self.item_ids)
+            and (self.liked_starts is None or self.liked_starts.shape == self.rated_starts.shape)
             and self.history
         )
 

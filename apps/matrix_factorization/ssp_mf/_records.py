@@ -35,6 +35,15 @@ def select(records: Records, mask: NDArray[np.bool_]) -> Records:
     return records.view(f"V{RECORD.itemsize}")[mask].view(RECORD)
 
 
+def count_rated(records: Records, user_counts: NDArray[np.intp], rated_items: Indices) -> int:
+    """How many of `records` are among pairs that are sorted by user and item, in CSR form."""
+    rated = np.repeat(np.arange(len(user_counts), dtype=np.int64) << 32, user_counts)
+    rated |= rated_items
+    # A pair with an unknown id gets a negative key.
+    keys = records["user"].astype(np.int64) << 32 | records["item"]
+    return int((rated.take(np.searchsorted(rated, keys), mode="clip") == keys).sum())
+
+
 @dataclass(frozen=True)
 class Scale:
     """A rating is `mean + unit * estimate`, clipped to the range seen in training."""

@@ -150,6 +150,9 @@ class Run:
         users = np.empty((len(self._owners), items.shape[1]), np.float32)
         for rank, part in enumerate(parts):
             users[self._owners == rank] = part
+        test = self.data.test
+        known = (test["user"] != UNKNOWN) & (test["item"] != UNKNOWN)
+        liked = select(test, known & (test["value"] > self.data.scale.mean))
         return Model(
             users=users,
             items=items,
@@ -160,6 +163,9 @@ class Run:
             scale=self.data.scale,
             data_fingerprint=self.data.fingerprint,
             history=list(self._result.history),
+            settings=self.job.step_settings,
+            liked_starts=np.searchsorted(liked["user"], np.arange(len(users) + 1)),
+            liked_items=liked["item"],
         )
 
     def _conclude(self, status: int) -> None:

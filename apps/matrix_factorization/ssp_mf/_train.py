@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import statistics
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,16 @@ from ssp_mf._model import Epoch, Model
 from ssp_mf._run import Result, Run
 
 _FORMAT_VERSION = 1
+_NOTICEABLE = 2e-4  # of the RMSE, which is printed with four decimals
+
+
+def _changes(model: Model, job: Job) -> Iterator[str]:
+    if not model.settings:
+        now = job.step_settings
+        yield f"It does not record its --lr and --reg, which now are {now['lr']} and {now['reg']}."
+    for name, now in job.step_settings.items():
+        if (before := model.settings.get(name, now)) != now:
+            yield f"--{name.replace('_', '-')} was {before}, and from here on is {now}."
 
 
 def _resume(path: Path, data: Dataset, job: Job) -> Model:
@@ -30,6 +41,8 @@ def _resume(path: Path, data: Dataset, job: Job) -> Model:
         cause = f"is at epoch {len(model.history)}, beyond --epochs {job.epochs}"
     else:
         print(f"Resuming from {path} after epoch {len(model.history)}.", file=sys.stderr)
+        for change in _changes(model, job):
+            print(change, file=sys.stderr)
         return model
     raise UsageError(
         f"The checkpoint {path} {cause}",
@@ -53,6 +66,7 @@ def _as_json(data: Dataset, job: Job, result: Result) -> dict[str, Any]:
         "n_items": data.items_in_file,
         "n_repeated": data.repeated,
         "n_test_unknown": data.unknown_in_test,
+        "n_test_trained": data.trained_in_test,
         "test_rmse": result.history[-1].test_rmse if finished else None,
         "global_mean_rmse": data.mean_rmse,
         "train_seconds": result.history[-1].seconds if result.history else 0.0,
@@ -71,6 +85,14 @@ def _summary(data: Dataset, job: Job, result: Result) -> str:
         f"Test RMSE {last.test_rmse:.4f} (the global mean gives {data.mean_rmse:.4f}) after "
         f"{last.seconds:.2f} s, {rate:.1f} million updates a second."
     )
+    if data.trained_in_test:
+        text += f"\nThat is too low: {data.trained_in_test:,} test pairs were also trained on."
+    best = min(result.history, key=lambda epoch: epoch.test_rmse)
+    if best.test_rmse < (1 - _NOTICEABLE) * last.test_rmse:
+        text += (
+            f"\nEpoch {best.epoch} was better, with {best.test_rmse:.4f}. "
+            f"Train with --epochs {best.epoch}, or with a larger --reg."
+        )
     if result.ranks:
         blocked = statistics.mean(rank.collective_seconds for rank in result.ranks)
         text += f"\nA rank spent {blocked:.2f} s in the collective, on {result.ranks[0].transport}."

@@ -65,6 +65,7 @@ def _prepare(training: Training, setting: Setting) -> tuple[Dataset, Job]:
     from ssp_mf._steps import FIRST_RATE
 
     data = load(training.data, training.test, training.columns, training.seed)
+    data.check_explicit()
     click.echo(data.describe(), err=True)
     return data, Job(
         ranks=setting.ranks,
@@ -209,14 +210,22 @@ def predict(model: Path, data: str, columns: tuple[str, ...], out: Path | None) 
 @_model_option
 @click.option("--user", metavar="ID", multiple=True, help="May be repeated. [default: all users]")
 @click.option("--top", type=POSITIVE, metavar="N", default=10, help="Items for each user.")
+@click.option(
+    "--min-ratings",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="List only items with this many training ratings. [default: up to 10, by the data]",
+)
 @_csv_option
-def recommend(model: Path, user: tuple[str, ...], top: int, out: Path | None) -> None:
+def recommend(
+    model: Path, user: tuple[str, ...], top: int, min_ratings: int | None, out: Path | None
+) -> None:
     """List the best items that a user has not rated."""
     from ssp_mf import _serve
     from ssp_mf._model import Model
 
     check_outputs([out], [model])
-    _serve.recommend(Model.load(model), user, top, out)
+    _serve.recommend(Model.load(model), user, top, min_ratings, out)
 
 
 @mf.command()

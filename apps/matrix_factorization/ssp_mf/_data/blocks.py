@@ -5,22 +5,14 @@ from __future__ import annotations
 import codecs
 import csv
 import io
+import json
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-import numpy as np
-
 from ssp_mf._data.ratings import BadFile
 
-MAX_LINE_BYTES = 128 * 1024
 BLOCK_CHARACTERS = 8 * 1024 * 1024
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_LONGEST_ROW = csv.field_size_limit()
 
 
 class Block(NamedTuple):
@@ -40,64 +32,26 @@ def _as_latin_1(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error("ssp_mf.latin_1", _as_latin_1)
 
 
-def _decoded(stream: IO[bytes]) -> io.TextIOWrapper:
-    buffered = io.BufferedReader(stream)  # type: ignore[type-var]
-    head = buffered.peek(64)[:64]
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return io.TextIOWrapper(buffered, encoding)
-    for zeros, encoding in ((head[1::2], "utf-16-le"), (head[::2], "utf-16-be")):
-        if zeros.count(0) > len(head) / 3:
-            return io.TextIOWrapper(buffered, encoding)
-    return io.TextIOWrapper(buffered, "utf-8-sig", "ssp_mf.latin_1")
-
-
-def _check(text: bytes, first_line: int) -> None:
-    if (zero := text.find(0)) >= 0:
-        line = first_line + text.count(b"\n", 0, zero)
-        raise BadFile(
-            "it holds binary data",
-            at=f"line {line}",
-            fix="Give text (plain, gzip or zip), Parquet or SciPy's .npz.",
-        )
-    ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n"))
-    too_long = np.diff(ends, prepend=-1, append=len(text)) > MAX_LINE_BYTES + 1
-    if too_long.any():
-        raise BadFile(
-            f"the line is longer than the limit of {MAX_LINE_BYTES:,} bytes",
-            at=f"line {first_line + too_long.argmax()}",
-            fix="Put each rating on its own line.",
-        )
-
-
-def _end_of_rows(text: bytes) -> int:
-    """The end of the last line that is not inside quotes, or else of the last line."""
-    end = last = text.rfind(b"\n") + 1
-    quotes = text.count(b'"', 0, end)
-    while quotes % 2 and end > max(0, last - MAX_LINE_BYTES):
-        start = text.rfind(b"\n", 0, end - 1) + 1
-        quotes -= text.count(b'"', start, end)
-        end = start
-    return last if quotes % 2 else end
-
-
 def blocks(stream: IO[bytes]) -> Iterator[Block]:
-    line, rest = 1, b""
-    with _decoded(stream) as decoded:
-        while fresh := decoded.read(BLOCK_CHARACTERS):
-            text = rest + fresh.encode()
-            _check(text, line)
-            if len(fresh) < BLOCK_CHARACTERS:
-                rest = text
-                break
-            end = _end_of_rows(text)
-            if end:
-                yield Block(text[:end], line)
-            line += text.count(b"\n", 0, end)
-            rest = text[end:]
-    # DOS programs end a file with Ctrl-Z.
-    if rest := rest.removesuffix(b"\x1a"):
-        yield Block(rest.removesuffix(b"\n") + b"\n", line)
+    buffered = io.BufferedReader(stream)  # type: ignore[type-var]
+    encoding = json.detect_encoding(buffered.peek(4))  # among the UTFs, and not only for JSON
+    errors = "ssp_mf.latin_1" if encoding.startswith("utf-8") else "strict"
+    line = 1
+    with io.TextIOWrapper(buffered, encoding, errors) as decoded:
+        while start := decoded.read(BLOCK_CHARACTERS) + decoded.readline():
+            # An odd quote may open a field that goes on in the next lines.
+            end, quotes = "", start.count('"')
+            while quotes % 2 and len(end) < _LONGEST_ROW and (more := decoded.readline()):
+                end += more
+                quotes += more.count('"')
+            # DOS programs end a file with Ctrl-Z.
+            text = (start + end).encode().removesuffix(b"\x1a").removesuffix(b"\n") + b"\n"
+            if (zero := text.find(0)) >= 0:
+                line += text.count(b"\n", 0, zero)
+                fix = "Give text (plain, gzip or zip), Parquet or SciPy's .npz."
+                raise BadFile("it holds binary data", at=f"line {line}", fix=fix)
+            yield Block(text, line)
+            line += text.count(b"\n")
 
 
 def single_delimiters(text: bytes, delimiter: str) -> tuple[bytes, str]:
@@ -115,7 +69,7 @@ def single_delimiters(text: bytes, delimiter: str) -> tuple[bytes, str]:
 
 
 def rows(block: Block, separator: str, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with its line. Slow: for a file's start, and to place faults."""
+    """Each row that is not blank, with its line. Slow: for a file's start, and doubtful text."""
     reader = csv.reader(io.StringIO(block.text.decode()), delimiter=separator, strict=strict)
     line = block.first_line
     try:
@@ -124,4 +78,5 @@ def rows(block: Block, separator: str, *, strict: bool = False) -> Iterator[tupl
                 yield line, [field.strip() for field in fields]
             line = block.first_line + reader.line_num
     except csv.Error:
-        raise BadFile("a quote is not closed", at=f"line {line}") from None
+        cause = f"a quote is not closed, or a field is longer than the limit of {_LONGEST_ROW:,}"
+        raise BadFile(cause, at=f"line {line}") from None

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from pyarrow import csv
 
 from ssp_coll import UsageError
-from ssp_mf._data.ratings import MAX_COUNT, Ratings, join, make_piece
+from ssp_mf._data.ratings import Ratings, join, make_piece
 
+_MAX_COUNT = 2**31 - 1
 _BATCH_RATINGS = 500_000
 _RATINGS_PER_USER = 150
 _SCHEMA = pa.schema({"user": pa.int64(), "item": pa.int64(), "rating": pa.float32()})
@@ -44,12 +45,12 @@ class Recipe:
         """Counts that are left out get the proportions of MovieLens."""
         users = users or max(ratings // _RATINGS_PER_USER, math.isqrt(ratings))
         items = items or max(12 * math.isqrt(ratings), math.ceil(2 * ratings / users))
-        if max(ratings, items) > MAX_COUNT or not users <= ratings <= users * items:
+        if max(ratings, items) > _MAX_COUNT or not users <= ratings <= users * items:
             raise UsageError(
                 f"{users:,} users and {items:,} items cannot have {ratings:,} distinct ratings",
                 code="E107",
                 fix="Ask for at least one rating a user and at most one a pair, and for no count "
-                f"above {MAX_COUNT:,}.",
+                f"above {_MAX_COUNT:,}.",
             )
         return cls(ratings, users, items, factors, seed)
 
@@ -91,7 +92,7 @@ def _batches(recipe: Recipe) -> Iterator[pa.RecordBatch]:
 
 
 def generate(recipe: Recipe) -> Ratings:
-    return join(make_piece(*batch.columns) for batch in _batches(recipe))
+    return join(make_piece(str, *batch.columns) for batch in _batches(recipe))
 
 
 def write_csv(recipe: Recipe, file: BinaryIO) -> None:

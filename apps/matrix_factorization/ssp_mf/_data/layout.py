@@ -6,11 +6,10 @@ import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ssp_mf._data.blocks import Block, rows, single_delimiters
 from ssp_mf._data.columns import NAME_COLUMNS, Wanted
-from ssp_mf._data.ratings import BadFile, check_dimensions, excerpt
+from ssp_mf._data.ratings import BadFile, excerpt
 
 # Rarer characters first: a file of semicolons has commas in its numbers.
 _DELIMITERS = ("::", "\t", ";", "|", ",", " ")
@@ -22,15 +21,6 @@ _LARGEST_SCORE = 10
 Row = tuple[int, list[str]]
 
 
-class Matrix(NamedTuple):
-    """What a Matrix Market file declares. `mirror` is the sign of implied entries, or 0."""
-
-    rows: int
-    columns: int
-    entries: int
-    mirror: int
-
-
 @dataclass(frozen=True)
 class Layout:
     """`columns` are those of the user, the item and, if there is one, the rating."""
@@ -40,7 +30,6 @@ class Layout:
     width: int
     columns: list[int]
     netflix: bool = False
-    matrix: Matrix | None = None
 
 
 def _number(field: str) -> float | None:
@@ -64,28 +53,6 @@ def _split(lines: list[bytes], delimiter: str) -> list[Row]:
         text, separator = single_delimiters(line + b"\n", delimiter)
         found += rows(Block(text, number), separator)
     return found
-
-
-def _matrix_market(lines: list[Row]) -> Layout:
-    line, banner = lines[0]
-    mirrors = {"general": 0, "symmetric": 1, "skew-symmetric": -1}
-    match [word.lower() for word in banner[1:]]:
-        case ["matrix", "coordinate", "real" | "double" | "integer", kind] if kind in mirrors:
-            mirror = mirrors[kind]
-        case _:
-            raise BadFile(
-                f"the kind {excerpt(' '.join(banner[1:]))} does not list ratings",
-                at=f"line {line}",
-                fix="Write it as 'matrix coordinate real general'.",
-            )
-    line, size = next((row for row in lines if not row[1][0].startswith("%")), (line, []))
-    if len(size) != 3 or not all(field.isdecimal() and len(field) < 100 for field in size):
-        raise BadFile(
-            "the size is missing", at=f"line {line}", fix="Give rows, columns and entries."
-        )
-    height, width, entries = map(int, size)
-    check_dimensions(height, width, entries, at=f"line {line}")
-    return Layout(" ", line + 1, 3, [0, 1, 2], matrix=Matrix(height, width, entries, mirror))
 
 
 def _netflix(lines: list[Row], wanted: Wanted) -> Layout:
@@ -183,8 +150,6 @@ def detect(block: Block, wanted: Wanted) -> Layout:
     words = _split(sample, " ")
     if not words:
         raise BadFile("it is empty", fix="Give a file with rows of user, item and rating.")
-    if words[0][1][0].lower() == "%%matrixmarket":
-        return _matrix_market(words)
     if re.fullmatch(r"\d+:", " ".join(words[0][1])):
         return _netflix(_split(sample, ","), wanted)
     splits = {delimiter: _split(sample, delimiter) for delimiter in _DELIMITERS}

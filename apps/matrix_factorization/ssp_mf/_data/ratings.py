@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,8 +12,10 @@ import pyarrow.compute as pc
 
 from ssp_mf._records import RECORD, UNKNOWN, Floats, Indices, Records
 
-MAX_COUNT = 2**31 - 1
 MAX_RATING = 1e15
+
+# Says where a piece's nth row is in the file, such as "line 7".
+Place = Callable[[int], str]
 
 
 class BadFile(Exception):
@@ -25,20 +27,13 @@ class BadFile(Exception):
         self.fix = fix
 
 
-class BadRow(Exception):
-    """A fault in one row of a piece. The caller knows where in the file that is."""
-
-    def __init__(self, cause: str, index: int) -> None:
-        super().__init__(cause)
-        self.index = index
-
-
 class Piece(NamedTuple):
     """Consecutive rows of a file. Ids are dictionary arrays of text."""
 
     users: pa.DictionaryArray
     items: pa.DictionaryArray
     values: Floats
+    place: Place
 
 
 @dataclass(frozen=True)
@@ -54,44 +49,35 @@ def excerpt(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
-def refuse_first(bad: pa.Array, values: pa.Array, cause: str) -> None:
-    """Raises `BadRow` for the first true entry of `bad`, with its value in `cause`."""
+def refuse_first(bad: pa.Array, values: pa.Array, cause: str, place: Place) -> None:
+    """Raises `BadFile` for the first true entry of `bad`, with its value in `cause`."""
     index = pc.index(bad, True).as_py()
     if index >= 0:
-        raise BadRow(cause.format(excerpt(str(values[index].as_py()))), index)
+        raise BadFile(cause.format(excerpt(str(values[index].as_py()))), at=place(index))
 
 
-def check_dimensions(*counts: int, at: str = "") -> None:
-    if max(counts) > MAX_COUNT:
-        raise BadFile(
-            f"it declares a size of {max(counts):,}, and the limit is {MAX_COUNT:,}",
-            at=at,
-            fix="Correct the size, or list the ratings as user,item,rating.",
-        )
-
-
-def _encode_ids(ids: pa.Array, role: str) -> pa.DictionaryArray:
+def _encode_ids(ids: pa.Array, role: str, place: Place) -> pa.DictionaryArray:
     if pa.types.is_dictionary(ids.type):
         ids = ids.dictionary_decode()
-    refuse_first(pc.is_null(ids, nan_is_null=True), ids, f"the {role} is missing")
+    refuse_first(pc.is_null(ids, nan_is_null=True), ids, f"the {role} is missing", place)
     if pa.types.is_floating(ids.type):
-        refuse_first(pc.not_equal(pc.floor(ids), ids), ids, f"the {role} {{}} is a fraction")
+        refuse_first(pc.not_equal(pc.floor(ids), ids), ids, f"the {role} {{}} is a fraction", place)
         ids = ids.cast(pa.int64())
     encoded = ids.dictionary_encode()
     names = pc.utf8_trim_whitespace(encoded.dictionary.cast(pa.large_string()))
     # pandas writes 7 as 7.0 once a column has had a gap.
     if pc.any(pc.ends_with(names, ".0")).as_py():
         names = pc.replace_substring_regex(names, r"^(\d+)\.0$", r"\1")
-    refuse_first(pc.equal(names, "").take(encoded.indices), ids, f"the {role} is missing")
+    refuse_first(pc.equal(names, "").take(encoded.indices), ids, f"the {role} is missing", place)
     return pa.DictionaryArray.from_arrays(encoded.indices, names)
 
 
-def _parse_numbers(text: pa.Array, decimal_commas: bool) -> pa.Array:
+def _parse_numbers(text: pa.Array, place: Place, decimal_commas: bool) -> pa.Array:
     try:
         return text.cast(pa.float64())
     except pa.ArrowInvalid:
         text = pc.utf8_trim_whitespace(text)
-    refuse_first(pc.equal(text, ""), text, "the rating is missing")
+    refuse_first(pc.equal(text, ""), text, "the rating is missing", place)
     commas = pc.match_substring(text, ",")
     if pc.any(commas).as_py():
         grouped = {
@@ -100,29 +86,38 @@ def _parse_numbers(text: pa.Array, decimal_commas: bool) -> pa.Array:
         }
         doubtful = "," if not decimal_commas and grouped[","].equals(commas) else "."
         cause = f"the '{doubtful}' in the rating {{}} may mark thousands or decimals"
-        refuse_first(grouped[doubtful], text, cause)
+        refuse_first(grouped[doubtful], text, cause, place)
     plain = pc.replace_substring(pc.replace_substring(text, ",", "."), "\N{MINUS SIGN}", "-")
     numeric = pc.match_substring_regex(plain, r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$")
-    refuse_first(pc.invert(numeric), text, "the rating {} is not a number")
+    refuse_first(pc.invert(numeric), text, "the rating {} is not a number", place)
     return plain.cast(pa.float64())
 
 
-def make_piece(
-    users: pa.Array, items: pa.Array, values: pa.Array | None, *, decimal_commas: bool = False
-) -> Piece:
-    """Checks three columns. Without `values`, every rating is NaN."""
-    ids = _encode_ids(users, "user"), _encode_ids(items, "item")
-    if values is None:
-        return Piece(*ids, np.full(len(users), np.nan, np.float32))
-    refuse_first(pc.is_null(values), values, "the rating is missing")
+def parse_ratings(values: pa.Array, place: Place, decimal_commas: bool = False) -> Floats:
+    refuse_first(pc.is_null(values), values, "the rating is missing", place)
     if pa.types.is_string(values.type) or pa.types.is_large_string(values.type):
-        numbers = _parse_numbers(values, decimal_commas)
+        numbers = _parse_numbers(values, place, decimal_commas)
     else:
         numbers = values.cast(pa.float64(), safe=False)
-    refuse_first(pc.is_nan(numbers), values, "the rating {} is not a number")
+    refuse_first(pc.is_nan(numbers), values, "the rating {} is not a number", place)
     too_large = pc.greater(pc.abs(numbers), MAX_RATING)
-    refuse_first(too_large, values, f"the rating {{}} is beyond the limit of {MAX_RATING:g}")
-    return Piece(*ids, numbers.to_numpy().astype(np.float32))
+    refuse_first(too_large, values, f"the rating {{}} is beyond the limit of {MAX_RATING:g}", place)
+    return np.asarray(numbers, np.float32)
+
+
+def make_piece(
+    place: Place,
+    users: pa.Array,
+    items: pa.Array,
+    values: pa.Array = None,
+    *,
+    decimal_commas: bool = False,
+) -> Piece:
+    """Checks three columns. Without `values`, every rating is NaN."""
+    ids = _encode_ids(users, "user", place), _encode_ids(items, "item", place)
+    if values is None:
+        return Piece(*ids, np.full(len(users), np.nan, np.float32), place)
+    return Piece(*ids, parse_ratings(values, place, decimal_commas), place)
 
 
 def positions(ids: pa.Array, known: pa.Array) -> Indices:
@@ -147,6 +142,28 @@ def _number(columns: list[pa.DictionaryArray], out: Indices) -> pa.Array:
     return ids
 
 
+def _refuse_strays(pieces: list[Piece], values: Floats) -> None:
+    """Refuses a few values far from all the rest. A long tail fills the gap, and passes."""
+    sample = np.sort(values[:: len(values) // 100_000 + 1])
+    if len(sample) < 4:
+        return
+    low, high = sample[[len(sample) // 20 + 1, -2 - len(sample) // 20]].tolist()
+    width = max(high - low, abs(low), abs(high))
+    outside = np.flatnonzero((values < low - width) | (values > high + width))
+    strays = outside[np.maximum(low - values[outside], values[outside] - high) > 5 * width]
+    if width and len(outside) - 1 <= len(strays) <= max(2, len(values) // 100) and len(strays):
+        index = int(strays[0])
+        for piece in pieces:
+            if index < len(piece.values):
+                raise BadFile(
+                    f"the rating {piece.values[index]:g} is far from the others, most of which are "
+                    f"from {low:g} to {high:g}",
+                    at=piece.place(index),
+                    fix="Remove it if it is a total or stands for no rating, or else correct it.",
+                )
+            index -= len(piece.values)
+
+
 def join(source: Iterable[Piece]) -> Ratings:
     """All rows of the pieces, in their order."""
     pieces = [piece for piece in source if len(piece.values)]
@@ -154,6 +171,7 @@ def join(source: Iterable[Piece]) -> Ratings:
         raise BadFile("it holds no ratings", fix="Give a file with rows of user, item and rating.")
     records = np.empty(sum(len(piece.values) for piece in pieces), RECORD)
     np.concatenate([piece.values for piece in pieces], out=records["value"])
+    _refuse_strays(pieces, records["value"])
     user_ids = _number([piece.users for piece in pieces], records["user"])
     item_ids = _number([piece.items for piece in pieces], records["item"])
     pieces.clear()

@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import gzip
+import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePath
+from typing import IO
 
 import pyarrow as pa
 
 from ssp_coll import UsageError
-from ssp_mf._data.binary import read_npz, read_parquet
+from ssp_mf._data.blocks import Block, blocks
 from ssp_mf._data.columns import Wanted
-from ssp_mf._data.ratings import BadFile, Piece, Ratings, excerpt, join
+from ssp_mf._data.layout import detect
+from ssp_mf._data.ratings import BadFile, Piece, Place, Ratings, excerpt, join, make_piece
+from ssp_mf._data.sparse import read_matrix_market, read_npz
 from ssp_mf._data.text import read_text
 
 _MOVIELENS_FILES = ("ratings.csv", "ratings.dat", "u.data")
+_NETFLIX_FILE = re.compile(r"mv_\d+\.txt|combined_data_\d\.txt")
+_BATCH_ROWS = 1 << 20
 # zipfile raises RuntimeError for passwords and unknown compression, and NumPy KeyError.
 _DAMAGE = (
     OSError,
     EOFError,
     KeyError,
+    MemoryError,
+    OverflowError,
     RuntimeError,
     ValueError,
     pa.ArrowException,
@@ -47,24 +55,82 @@ def _pick(names: Iterable[str]) -> str:
     )
 
 
+def _from_row(first: int) -> Place:
+    return lambda n: f"row {first + n}"
+
+
+def _parquet(path: Path, wanted: Wanted) -> Iterator[Piece]:
+    from pyarrow import parquet
+
+    with parquet.ParquetFile(path) as file:
+        header = file.schema_arrow.names
+        names = [header[column] for column in wanted.in_header(header)]
+        first = 1
+        for batch in file.iter_batches(_BATCH_ROWS, columns=names):
+            yield make_piece(_from_row(first), *(batch[name] for name in names))
+            first += len(batch)
+
+
+def _text(stream: IO[bytes], wanted: Wanted) -> Iterator[Piece]:
+    rest = blocks(stream)
+    first = next(rest, Block(b"", 1))
+    if re.match(rb"\s*%%MatrixMarket", first.text, re.IGNORECASE):
+        return read_matrix_market(first, rest)
+    return read_text(first, rest, detect(first, wanted))
+
+
+def _within(name: str, place: Place) -> Place:
+    return lambda n: f"{name}, {place(n)}"
+
+
+def _netflix(
+    names: list[str], opener: Callable[[str], IO[bytes]], wanted: Wanted
+) -> Iterator[Piece]:
+    """The prize's files, of which there is one for each film. All are laid out like the first."""
+    layout = None
+    for name in sorted(names):
+        try:
+            rest = blocks(opener(name))
+            first = next(rest, Block(b"", 1))
+            if not (layout and first.text):
+                layout = detect(first, wanted)
+            for piece in read_text(first, rest, layout):
+                yield piece._replace(place=_within(name, piece.place))
+        except BadFile as error:
+            error.at = f"{name}, {error.at}" if error.at else name
+            raise
+
+
+def _films(names: Iterable[str]) -> list[str]:
+    return [name for name in names if _NETFLIX_FILE.fullmatch(PurePath(name).name)]
+
+
 def _pieces(path: Path, wanted: Wanted) -> Iterator[Piece]:
     if path.is_dir():
-        path /= _pick(child.name for child in path.iterdir())
+        children = [*path.iterdir(), *path.glob("training_set/*")]
+        names = [str(child.relative_to(path)) for child in children]
+        if films := _films(names):
+            yield from _netflix(films, lambda name: (path / name).open("rb"), wanted)
+            return
+        path /= _pick(names)
     with path.open("rb") as file:
         head = file.peek(4)
         if head.startswith(b"PAR1"):
-            yield from read_parquet(path, wanted)
+            yield from _parquet(path, wanted)
         elif head.startswith(b"\x1f\x8b"):
             with gzip.open(file) as unpacked:
-                yield from read_text(unpacked, wanted)  # type: ignore[arg-type]
+                yield from _text(unpacked, wanted)  # type: ignore[arg-type]
         elif head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
             with zipfile.ZipFile(file) as archive:
-                if any(name.endswith(".npy") for name in archive.namelist()):
-                    yield from read_npz(path, archive)
+                names = archive.namelist()
+                if any(name.endswith(".npy") for name in names):
+                    yield from read_npz(path, names)
+                elif films := _films(names):
+                    yield from _netflix(films, archive.open, wanted)
                 else:
-                    yield from read_text(archive.open(_pick(archive.namelist())), wanted)
+                    yield from _text(archive.open(_pick(names)), wanted)
         else:
-            yield from read_text(file, wanted)
+            yield from _text(file, wanted)
 
 
 def read(path: Path, wanted: Wanted) -> Ratings:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from typing import IO
+from collections.abc import Iterable, Iterator
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 from pyarrow import csv
 
-from ssp_mf._data.blocks import Block, blocks, rows, single_delimiters
-from ssp_mf._data.columns import Wanted
-from ssp_mf._data.layout import Layout, Matrix, detect
-from ssp_mf._data.ratings import BadFile, BadRow, Piece, excerpt, make_piece, refuse_first
+from ssp_mf._data.blocks import Block, rows, single_delimiters
+from ssp_mf._data.layout import Layout
+from ssp_mf._data.ratings import BadFile, Piece, Place, excerpt, make_piece
 
 
-def _check_rows(block: Block, separator: str, layout: Layout) -> None:
+def _checked_lines(block: Block, separator: str, layout: Layout) -> Iterator[int]:
+    """The line of each row that is not blank."""
     for line, fields in rows(block, separator, strict=True):
         if len(fields) != layout.width:
             raise BadFile(
@@ -24,16 +25,15 @@ def _check_rows(block: Block, separator: str, layout: Layout) -> None:
                 f"{layout.width} are expected",
                 at=f"line {line}",
             )
+        yield line
 
 
-def _parse(block: Block, separator: str, layout: Layout) -> list[pa.Array]:
-    """The layout's columns as text, for each row that is not blank."""
+def _parse_block(block: Block, separator: str, layout: Layout) -> tuple[Place, list[pa.Array]]:
     names = [str(n) for n in range(layout.width)]
-    skipped = 0
+    skipped: list[int] = []
 
     def on_other_width(row: csv.InvalidRow) -> str:
-        nonlocal skipped
-        skipped += 1
+        skipped.append(row.number - 1)
         return "error" if row.text.replace(separator, "").replace('"', "").strip() else "skip"
 
     try:
@@ -49,101 +49,56 @@ def _parse(block: Block, separator: str, layout: Layout) -> list[pa.Array]:
             csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )
     except pa.ArrowInvalid:
-        _check_rows(block, separator, layout)
+        list(_checked_lines(block, separator, layout))
         raise
-    # Arrow lets an open quote swallow the lines after it.
-    if b'"' in block.text and len(table) + skipped != block.text.count(b"\n"):
-        _check_rows(block, separator, layout)
 
     def is_blank(column: pa.ChunkedArray) -> pa.ChunkedArray:
         return pc.equal(pc.utf8_trim_whitespace(column), "")
 
-    if pc.any(is_blank(table[layout.columns[0]])).as_py():
-        table = table.filter(pc.invert(is_blank(pc.binary_join_element_wise(*table.columns, ""))))
-    return [table[column].combine_chunks() for column in layout.columns]
+    first, row_count, line_count = (
+        block.first_line,
+        len(table) + len(skipped),
+        block.text.count(b"\n"),
+    )
+    lines: range | NDArray[np.int64] = range(first, first + line_count)
+    if skipped or pc.any(is_blank(table[layout.columns[0]])).as_py():
+        kept = pc.invert(is_blank(pc.binary_join_element_wise(*table.columns, "")))
+        table = table.filter(kept)
+        lines = first + np.delete(np.arange(row_count), skipped)[kept.to_numpy()]
+    # A field has several lines, or Arrow has let an open quote swallow the lines after it.
+    if row_count != line_count:
+        lines = np.fromiter(_checked_lines(block, separator, layout), np.int64)
+    return lambda n: f"line {lines[n]}", [
+        table[column].combine_chunks() for column in layout.columns
+    ]
 
 
-class _Plain:
-    def __init__(self, layout: Layout) -> None:
-        self._decimal_commas = layout.delimiter == ";"
-
-    def pieces(self, users: pa.Array, items: pa.Array, values: pa.Array = None) -> list[Piece]:
-        return [make_piece(users, items, values, decimal_commas=self._decimal_commas)]
-
-
-class _Netflix:
-    """A line `ITEM:` is followed by that item's lines `USER,RATING,DATE`."""
-
-    def __init__(self) -> None:
-        self._item = ""
-
-    def pieces(self, users: pa.Array, heads: pa.Array, values: pa.Array = None) -> list[Piece]:
-        is_head = pc.ends_with(heads, ":")
-        names = pa.concat_arrays(
-            [pa.array([self._item]), pc.utf8_rtrim(heads.filter(is_head), ":")]
-        )
-        self._item = names[-1].as_py()
-        rated = pc.indices_nonzero(pc.invert(is_head))
-        items = names.take(pc.cumulative_sum(is_head.cast(pa.int32())).take(rated))
-        try:
-            chosen = None if values is None else values.take(rated)
-            return [make_piece(users.take(rated), items, chosen)]
-        except BadRow as error:
-            raise BadRow(str(error), rated[error.index].as_py()) from None
-
-
-class _MatrixMarket:
-    def __init__(self, matrix: Matrix) -> None:
-        self._matrix = matrix
-        self._entries = 0
-
-    def pieces(self, users: pa.Array, items: pa.Array, values: pa.Array = None) -> list[Piece]:
-        self._entries += len(users)
-        users = self._indices(users, self._matrix.rows)
-        items = self._indices(items, self._matrix.columns)
-        piece = make_piece(users, items, values)
-        if not self._matrix.mirror:
-            return [piece]
-        implied = pc.not_equal(users, items)
-        signed = pa.array(self._matrix.mirror * piece.values)
-        return [piece, make_piece(*(column.filter(implied) for column in (items, users, signed)))]
-
-    @staticmethod
-    def _indices(text: pa.Array, count: int) -> pa.Array:
-        cause = f"the index {{}} is not from 1 to the declared {count}"
-        refuse_first(pc.invert(pc.ascii_is_decimal(text)), text, cause)
-        indices = text.cast(pa.float64())
-        refuse_first(pc.or_(pc.less(indices, 1), pc.greater(indices, count)), text, cause)
-        return indices.cast(pa.int32())
-
-    def check_count(self, size_line: int) -> None:
-        if self._entries != self._matrix.entries:
-            raise BadFile(
-                f"it declares {self._matrix.entries:,} entries, but has {self._entries:,}",
-                at=f"line {size_line}",
-                fix="Copy the file again if it was cut short, or correct the count.",
-            )
-
-
-def read_text(stream: IO[bytes], wanted: Wanted) -> Iterator[Piece]:
-    source = blocks(stream)
-    first = next(source, Block(b"", 1))
-    layout = detect(first, wanted)
-    form: _Plain | _Netflix | _MatrixMarket = _Netflix() if layout.netflix else _Plain(layout)
-    if layout.matrix:
-        form = _MatrixMarket(layout.matrix)
+def parse(
+    first: Block, rest: Iterable[Block], layout: Layout
+) -> Iterator[tuple[Place, list[pa.Array]]]:
+    """For each block, the layout's columns as text, without blank rows."""
     body = Block(first.text.split(b"\n", layout.first_line - 1)[-1], layout.first_line)
-    for text, line in itertools.chain([body], source):
-        if not text:
-            continue
+    for text, line in itertools.chain([body], rest):
         if layout.netflix:
             text = text.replace(b":\n", b":" + b"," * (layout.width - 1) + b"\n")
         text, separator = single_delimiters(text, layout.delimiter)
-        block = Block(text, line)
-        try:
-            yield from form.pieces(*_parse(block, separator, layout))
-        except BadRow as error:
-            line, _ = next(itertools.islice(rows(block, separator), error.index, None))
-            raise BadFile(str(error), at=f"line {line}") from None
-    if isinstance(form, _MatrixMarket):
-        form.check_count(layout.first_line - 1)
+        if text:
+            yield _parse_block(Block(text, line), separator, layout)
+
+
+def _picked(place: Place, indices: pa.Array) -> Place:
+    return lambda n: place(indices[n].as_py())
+
+
+def read_text(first: Block, rest: Iterable[Block], layout: Layout) -> Iterator[Piece]:
+    item = ""
+    for place, columns in parse(first, rest, layout):
+        if layout.netflix:  # A line `ITEM:` is followed by that item's lines `USER,RATING,DATE`.
+            is_head = pc.ends_with(columns[1], ":")
+            heads = pc.utf8_rtrim(columns[1].filter(is_head), ":")
+            names = pa.concat_arrays([pa.array([item]), heads])
+            item = names[-1].as_py()
+            columns[1] = names.take(pc.cumulative_sum(is_head.cast(pa.int32())))
+            rated = pc.indices_nonzero(pc.invert(is_head))
+            place, columns = _picked(place, rated), [column.take(rated) for column in columns]
+        yield make_piece(place, *columns, decimal_commas=layout.delimiter == ";")
