@@ -29,6 +29,18 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     A step holds the other ranks' updates up to at least `staleness` steps ago, and each update
     arrives exactly once. Every rank makes its wrappers in the same order, and starts from rank 0's
     parameters. Call `flush` at the end of training.
+
+    Args:
+        optimizer: Any `torch.optim` optimizer, made once the model has its device and dtype.
+        staleness: How many steps this rank may be ahead of the slowest. The same on every rank.
+        algorithm: "auto", or an algorithm of `ssp_coll.weak_allreduce`.
+        comm: The ranks to average over; by default those of `ssp_coll.init()`.
+
+    Raises:
+        UsageError: An argument is invalid, or a parameter is lazy, sparse, sharded, or of a device
+            or dtype that cannot be averaged.
+        MismatchError: The ranks' parameters differ in number, shape, dtype or `requires_grad`.
+        SspError: A rank was lost or a wait timed out; see `ssp_coll.weak_allreduce`.
     """
 
     __module__ = "ssp_coll.torch"
@@ -68,7 +80,19 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._stop_listening = session.listen_to_flush_all(self._end_round)
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        """Returns what the wrapped optimizer's `step` does. That is where `closure` goes."""
+        """Takes the local step, and exchanges its update. Waits only as the staleness requires.
+
+        Args:
+            closure: Goes to the wrapped optimizer's `step`, and sees only this rank's gradients.
+            **kwargs: Go there too.
+
+        Returns:
+            What the wrapped `step` returns, or None if a GradScaler found an overflow.
+
+        Raises:
+            UsageError: The wrapper is closed, or a parameter's device, dtype or shape has changed.
+            SspError: The exchange can never finish; see `ssp_coll.weak_allreduce`.
+        """
         self._adopt_parameters()
         with torch.no_grad():
             for bucket in self._buckets:
@@ -85,15 +109,23 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def flush(self) -> None:
         """Waits for every rank to come here, after any number of steps, and holds none up.
 
-        Then every update has been applied, and the trained parameters have the same bits on every
-        rank. Training can go on afterwards. `ssp_coll.flush_all` does this too.
+        Then every update has been applied, and the trained parameters have the bits of the lowest
+        rank that has not ended. Training can go on afterwards. `ssp_coll.flush_all` does this too.
+
+        Raises:
+            UsageError: As for `step`.
+            SspError: The flush can never finish; see `ssp_coll.flush`.
         """
         self._adopt_parameters()
         results = flush_together([bucket.allreduce._state for bucket in self._buckets])
         self._end_round({b.name: result for b, result in zip(self._buckets, results, strict=True)})
 
     def close(self) -> None:
-        """Flushes, then frees the buckets. Every rank calls it; a second call is harmless."""
+        """Flushes, then frees the buckets. Every rank calls it; a second call is harmless.
+
+        Raises:
+            SspError: As for `flush`.
+        """
         if self._closed:
             return
         self.flush()
@@ -103,11 +135,23 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             self._buckets.pop().allreduce.close()
 
     def stats(self) -> dict[str, Stats]:
-        """The statistics of each bucket, by its name."""
+        """What the exchanges have cost on this rank, and the staleness that they have seen.
+
+        Returns:
+            The statistics of each bucket of parameters, by its name.
+        """
         return {bucket.name: bucket.allreduce.stats() for bucket in self._buckets}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Every rank calls it at the same step. The new parameters take rank 0's values."""
+        """Adds parameters, which take rank 0's values. Every rank calls it at the same step.
+
+        Args:
+            param_group: As for the wrapped optimizer.
+
+        Raises:
+            UsageError: A parameter cannot be averaged. The group is then left out.
+            MismatchError: The ranks' new parameters differ.
+        """
         self.optimizer.add_param_group(param_group)
         try:
             self._adopt_parameters()
@@ -116,13 +160,31 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             raise
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """Resets this rank's gradients.
+
+        Args:
+            *args: Go to the wrapped optimizer's `zero_grad`.
+            **kwargs: Go there too.
+        """
         self.optimizer.zero_grad(*args, **kwargs)
 
     def state_dict(self) -> Any:
-        """The wrapped optimizer's, which differs from rank to rank. Nothing is sent."""
+        """The state to save after a `flush`. Nothing is sent.
+
+        Returns:
+            The wrapped optimizer's `state_dict()`, which differs from rank to rank.
+        """
         return self.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores the wrapped optimizer's state on this rank. Nothing is sent.
+
+        Args:
+            state_dict: From `state_dict`, on this rank or another.
+
+        Raises:
+            ValueError: Its parameter groups do not fit the optimizer's.
+        """
         self.optimizer.load_state_dict(state_dict)
         for bucket in self._buckets:
             bucket.forget_remainder()
