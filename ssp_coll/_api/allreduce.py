@@ -47,9 +47,31 @@ def weak_allreduce(
 ) -> Any:
     """Reduces `x` over all ranks, using data from each that is at most `staleness` calls old.
 
-    `delivery` is "latest" for state, where the result is `op` over one contribution from each
-    rank, or "once" for increments, where the results add up to every contribution exactly once.
-    It is required when `staleness` is above 0. The result is of the same kind as `x`.
+    The first call fixes the name's shape, dtype, staleness, op, delivery and algorithm.
+
+    Args:
+        x: This rank's contribution: an array, a tensor, anything with DLPack, or a number.
+        name: Names the quantity, alike on every rank.
+        staleness: How many calls this rank may run ahead of the slowest.
+        op: "sum", "mean", "prod", "min" or "max".
+        delivery: "latest" for state, where the result is `op` over one contribution from each
+            rank, or "once" for increments, where the results add up to every contribution
+            exactly once. Required when `staleness` is above 0.
+        algorithm: The plan that the data follows, or "auto" to have one chosen.
+        out: An array for the result, which may be `x`.
+        comm: The communicator, if not the default one.
+
+    Returns:
+        `out`, or else a new result of the same kind as `x`.
+
+    Raises:
+        UsageError: An argument is bad or differs from the first call's. Nothing was sent.
+        MismatchError: The ranks disagree on the name's terms.
+        DeadlockError: Ranks wait on each other in a cycle.
+        PeerLostError: A rank has died or failed.
+        CollectiveTimeout: An awaited rank made no progress for the communicator's timeout.
+        ResourceError: The name's memory cannot be had.
+        TransportError: The fabric has failed.
     """
     fast_call = _fast_call_for(session_of(comm), x, out, name, staleness, op, delivery, algorithm)
     return fast_call(x, out)
@@ -58,36 +80,88 @@ def weak_allreduce(
 def flush(name: str, *, comm: Communicator | None = None) -> Any:
     """Ends the name's round once every rank has come here or ended. Holds nobody up meanwhile.
 
-    Returns `op` over every rank's last contribution ("latest"), or all that this rank has not been
-    given yet ("once").
+    Args:
+        name: An allreduce that this or another rank has used.
+        comm: The communicator, if not the default one.
+
+    Returns:
+        `op` over every rank's last contribution ("latest"), or all that this rank has not been
+        given yet ("once").
+
+    Raises:
+        UsageError: No rank has used the name, or it has an unfinished call here.
+        SspError: The wait can never end; see `ssp_coll.weak_allreduce`.
     """
     return flush_name(session_of(comm), check_name(name))
 
 
 def flush_all(*, comm: Communicator | None = None) -> dict[str, Any]:
-    """Flushes every allreduce at once, also those that only other ranks have used."""
+    """Flushes every allreduce at once, also those that only other ranks have used.
+
+    Args:
+        comm: The communicator, if not the default one.
+
+    Returns:
+        What `flush` would return, by name.
+
+    Raises:
+        UsageError: A name has an unfinished call on this rank.
+        SspError: The wait can never end; see `ssp_coll.weak_allreduce`.
+    """
     return flush_every_name(session_of(comm))
 
 
 def stats(name: str, *, comm: Communicator | None = None) -> Stats:
-    """What the name has cost on this rank, and the staleness that it has really seen."""
+    """What a name has cost on this rank, and the staleness that it has really seen.
+
+    Args:
+        name: An allreduce or a table.
+        comm: The communicator, if not the default one.
+
+    Returns:
+        The totals since the name's first use.
+
+    Raises:
+        UsageError: The name is not open on this rank.
+    """
     return _collective(session_of(comm), name).stats()
 
 
 def release(name: str, *, comm: Communicator | None = None) -> None:
-    """Frees a name, which can then take another signature. Every rank calls it; none waits."""
+    """Frees a name, which can then take another signature. Every rank calls it; none waits.
+
+    Args:
+        name: An allreduce or a table.
+        comm: The communicator, if not the default one.
+
+    Raises:
+        UsageError: The name is not open on this rank.
+    """
     session = session_of(comm)
     session.check_open()
     _collective(session, name).release()
 
 
 class WeakAllreduce(FastCall):
-    """A name with its signature fixed ahead of the first call. See `weak_allreduce`.
+    """A name with its signature fixed ahead of the first call.
 
-    Calling it, as `allreduce(x, out=None)`, contributes `x` and returns the result.
+    Calling it, as `allreduce(x, out=None)`, returns and raises what `weak_allreduce` does.
 
-    Its memory is where its first contribution is, on the host or on a GPU. To have `buffer()` give
-    GPU memory before then, pass `device="cuda"`, which means the current GPU.
+    Args:
+        name: Names the quantity, alike on every rank.
+        shape: The shape of every contribution.
+        dtype: Their dtype, as NumPy's, PyTorch's or a name.
+        staleness: How many calls this rank may run ahead of the slowest.
+        op: "sum", "mean", "prod", "min" or "max".
+        delivery: "latest" or "once"; see `weak_allreduce`.
+        algorithm: The plan that the data follows, or "auto" to have one chosen.
+        comm: The communicator, if not the default one.
+        device: Where the name's memory goes: "cpu", "cuda" for the current GPU, or None for
+            where the first contribution is.
+
+    Raises:
+        UsageError: An argument is bad, or the name is in use.
+        ResourceError: The name's memory cannot be had.
     """
 
     __module__ = "ssp_coll"
@@ -123,11 +197,30 @@ class WeakAllreduce(FastCall):
             super().__init__(_open(session, name, signature, kind, follow_first_call=undecided))
 
     def start(self, x: Any, out: Any = None) -> Request:
-        """Begins a call and returns at once. `x` may then be overwritten, but not `out`."""
+        """Begins a call, and returns without waiting for other ranks.
+
+        Args:
+            x: This rank's contribution, which may be overwritten as soon as this returns.
+            out: An array for the result, to be left alone until the request has finished.
+
+        Returns:
+            The request to wait for.
+
+        Raises:
+            UsageError: An argument is bad, or the name's last call is unfinished.
+            SspError: The name or the job has failed.
+        """
         return self._state.start(x, out)
 
     def buffer(self) -> Any:
-        """Registered memory for one contribution, to save a copy: fill it, pass it, ask again."""
+        """Registered memory for one contribution, to save a copy: fill it, pass it, ask again.
+
+        Returns:
+            An array with undefined contents, which is an ordinary one if no slot is free.
+
+        Raises:
+            ResourceError: The memory cannot be had.
+        """
         return self._state.buffer()
 
     @property
@@ -136,14 +229,27 @@ class WeakAllreduce(FastCall):
         return self._state.clock()
 
     def flush(self) -> Any:
-        """See `ssp_coll.flush`."""
+        """Ends the name's round, as `ssp_coll.flush` does.
+
+        Returns:
+            What `ssp_coll.flush` returns.
+
+        Raises:
+            UsageError: The name is closed, or has an unfinished call.
+            SspError: The wait can never end; see `ssp_coll.weak_allreduce`.
+        """
         return flush_together([self._state])[0]
 
     def stats(self) -> Stats:
+        """What the name has cost on this rank.
+
+        Returns:
+            The totals since its first use.
+        """
         return self._state.stats()
 
     def close(self) -> None:
-        """See `ssp_coll.release`. A second call is harmless."""
+        """Frees the name, as `ssp_coll.release` does. A second call is harmless."""
         self._state.release()
 
     def __repr__(self) -> str:

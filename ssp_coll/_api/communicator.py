@@ -31,10 +31,12 @@ class Communicator:
 
     @property
     def rank(self) -> int:
+        """This rank's number, from 0."""
         return self._session.rank
 
     @property
     def size(self) -> int:
+        """The number of ranks."""
         return self._session.size
 
     @property
@@ -48,15 +50,37 @@ class Communicator:
         return self._session.transport
 
     def barrier(self) -> None:
-        """Returns once every rank has called it or ended."""
+        """Returns once every rank has called it or ended.
+
+        Raises:
+            SspError: The wait can never end; see `ssp_coll.weak_allreduce`.
+        """
         builtins.barrier(self._session)
 
     def broadcast(self, x: Any, root: int = 0) -> Any:
-        """A copy of the root's `x`. Elsewhere `x` only sets the result's kind, and may be None."""
+        """Gives every rank a copy of the root's `x`. Ranks that have ended hold nobody up.
+
+        Args:
+            x: On the root, an array of any plain dtype, a tensor or a number. Elsewhere it only
+                sets the kind of the result, and may be None.
+            root: The rank that sends, the same on every rank.
+
+        Returns:
+            The copy.
+
+        Raises:
+            UsageError: An argument is bad. Nothing was sent.
+            MismatchError: The ranks name different roots, or the root has ended.
+            SspError: The wait can never end; see `ssp_coll.weak_allreduce`.
+        """
         return builtins.broadcast(self._session, x, root)
 
     def close(self) -> None:
-        """Ends this rank cleanly, and serves the others until all have ended or one fails."""
+        """Ends this rank cleanly, and serves the others until all have ended.
+
+        Raises:
+            SspError: A rank failed meanwhile.
+        """
         self._close("")
 
     def __enter__(self) -> Communicator:
@@ -91,8 +115,20 @@ def init(
 ) -> Communicator:
     """Joins the job that started this process, or the ranks of an mpi4py communicator.
 
-    Every rank calls it. Without `mpi_comm`, a second call returns the first one's communicator
-    while that is open. The first communicator is the default one until it is closed.
+    Every rank calls it. The first communicator is the default one until it is closed.
+
+    Args:
+        mpi_comm: The mpi4py communicator, or None for the whole job.
+        transport: "shm", "verbs", "tcp", or "auto" for SSP_TRANSPORT or the best to each peer.
+        timeout: The seconds that a wait may last without progress from the awaited ranks. None
+            means SSP_TIMEOUT, or 300. Given to a later call, it replaces the earlier value.
+
+    Returns:
+        The communicator. Without `mpi_comm`, that is the earlier call's while it is open.
+
+    Raises:
+        UsageError: An argument or a setting is bad.
+        SspError: The ranks cannot find or reach each other, or disagree on the job.
     """
     global _world, _default
     from ssp_coll._common.settings import TRANSPORTS

@@ -17,11 +17,24 @@ _DEFAULT_CACHE_BYTES = 256 << 20
 
 
 class Table:
-    """A `rows` by `cols` matrix that is spread over the ranks, and read with bounded staleness.
+    """A matrix whose rows are spread over the ranks, and read with bounded staleness.
 
     Every rank makes it with the same name, shape, dtype and staleness; none waits for another.
-    `init(row_ids)` gives the first values of some of this rank's rows, and is called in chunks.
-    Beside its shard, a rank holds at most `cache_bytes` of cached rows and pending increments.
+
+    Args:
+        name: Names the table.
+        rows: The number of rows.
+        cols: The length of a row.
+        dtype: One of an allreduce's dtypes.
+        staleness: How many clocks this rank may read ahead of the slowest.
+        init: Gives the first values for an array of row ids, and is called on this rank's shard
+            in chunks. The default is zeros.
+        cache_bytes: The most that cached rows and pending increments take. The default is 256 MiB.
+        comm: The communicator, if not the default one.
+
+    Raises:
+        UsageError: An argument or a result of `init` is bad, or the name is in use.
+        ResourceError: The memory cannot be had.
     """
 
     __module__ = "ssp_coll"
@@ -46,10 +59,21 @@ class Table:
         self._state = TableState.open(session_of(comm), name, self._form, init, cache_bytes)
 
     def get(self, rows: Any, out: Any = None) -> Any:
-        """These rows, as an array of the same kind as `rows`, or in `out`.
+        """Reads rows, once the staleness bound allows it.
 
-        After t calls of `clock`, they hold all of this rank's increments, and all that any rank
-        made before its own clock t - `staleness`. It waits for that, and may return newer ones.
+        After t calls of `clock`, they hold all of this rank's increments, all that any rank made
+        before its own clock t - `staleness`, and perhaps newer ones.
+
+        Args:
+            rows: Row ids, as a flat array, list or range.
+            out: An array of shape `(len(rows), cols)` for the result.
+
+        Returns:
+            `out`, or else a new array of the same kind as `rows`.
+
+        Raises:
+            UsageError: An id, shape or dtype is bad.
+            SspError: The wait can never end; see `ssp_coll.weak_allreduce`.
         """
         ids, kind = arguments.row_ids(rows, self._form)
         target, finish = arguments.result(ids, kind, out, self._form)
@@ -58,14 +82,27 @@ class Table:
         return finish()
 
     def inc(self, rows: Any, deltas: Any) -> None:
-        """Adds `deltas[i]` to row `rows[i]`. A row may be named more than once."""
+        """Adds `deltas[i]` to row `rows[i]`. It waits only if too much is pending.
+
+        Args:
+            rows: Row ids, which may repeat.
+            deltas: An array of shape `(len(rows), cols)`.
+
+        Raises:
+            UsageError: An id, shape or dtype is bad. Nothing was added.
+            SspError: The wait can never end; see `ssp_coll.weak_allreduce`.
+        """
         ids, _ = arguments.row_ids(rows, self._form)
         values = arguments.row_values(deltas, "deltas", len(ids), self._form)
         with self._state.turn:
             self._state.inc(ids, values)
 
     def clock(self) -> None:
-        """Ends this rank's step, and sends its increments on their way. It waits for nobody."""
+        """Ends this rank's step, and sends its increments on their way. It waits for nobody.
+
+        Raises:
+            SspError: The table is closed, or it or the job has failed.
+        """
         with self._state.turn:
             self._state.clock()
 
@@ -73,19 +110,38 @@ class Table:
         """Waits until every rank has come here or ended, and holds nobody up meanwhile.
 
         Every increment is then in the shards and in what `get` returns, and clocks restart.
+
+        Raises:
+            SspError: The wait can never end; see `ssp_coll.weak_allreduce`.
         """
         with self._state.turn:
             self._state.flush()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Flushes, and writes the table to one file, atomically. Every rank calls it."""
+        """Flushes, and writes the table to one file, atomically. Every rank calls it.
+
+        Args:
+            path: The file, which only the lowest rank that is present needs to see.
+
+        Raises:
+            UsageError: The file cannot be written. An earlier one is intact.
+            SspError: The wait can never end; see `ssp_coll.weak_allreduce`.
+        """
         from ssp_coll._table import checkpoint
 
         with self._state.turn:
             checkpoint.save(self._state, path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Flushes, and replaces every row with a saved table's. Every rank calls it."""
+        """Flushes, and replaces every row with a saved table's. Every rank calls it.
+
+        Args:
+            path: A file from `save`, of the same shape and dtype and from any number of ranks.
+
+        Raises:
+            UsageError: The file is missing, damaged or does not fit. The table keeps its values.
+            SspError: The wait can never end; see `ssp_coll.weak_allreduce`.
+        """
         from ssp_coll._table import checkpoint
 
         with self._state.turn:
@@ -105,7 +161,11 @@ class Table:
         return self._state.held().view()
 
     def stats(self) -> Stats:
-        """`calls` counts `get` and `inc`, and the staleness is that of each `get`."""
+        """What the table has cost on this rank.
+
+        Returns:
+            The totals, where `calls` counts `get` and `inc`, and the staleness is each `get`'s.
+        """
         return self._state.stats()
 
     def close(self) -> None:

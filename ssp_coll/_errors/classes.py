@@ -11,8 +11,12 @@ from ssp_coll._errors.catalogue import CATALOGUE
 class SspError(Exception):
     """Base of every error of this library.
 
-    `code` is stable across releases, `category` says whose fault it is, `ranks` are the ranks
-    concerned, and `fix` says what to do.
+    Attributes:
+        message: What happened.
+        code: Such as "E101", stable across releases. `ssp-run explain` says more about it.
+        category: Whose fault it is.
+        ranks: The ranks concerned.
+        fix: What to do.
     """
 
     __module__ = "ssp_coll"
