@@ -71,7 +71,8 @@ def _learn(session: Session, name: str) -> None:
     condition = _UnknownName(session, name)
     try:
         session.meetings.come(condition.topic)
-        wait(session, condition)
+        with session.hearing_of_all_names():
+            wait(session, condition)
         if condition.unknown_to_all:
             session.meetings.conclude(condition.topic)
             raise UsageError(f"No rank has used the name {name!r}", code="E106")

@@ -32,7 +32,8 @@ def flush_all(session: Session) -> dict[str, Any]:
     condition = _FlushAll(session)
     try:
         condition.include(states)
-        wait(session, condition)
+        with session.hearing_of_all_names():
+            wait(session, condition)
         if condition.meeting:
             session.meetings.conclude(FLUSH_ALL)
         results = {name: request.wait() for name, request in sorted(condition.requests.items())}
@@ -98,7 +99,11 @@ class _FlushAll(Condition):
             for key, peer, offer in offers
             if self.meeting or peer in owing or offer.arrival < self._answers[peer].last_arrival
         }:
-            session.meetings.withdraw(FLUSH_ALL)
+            # A peer that this flush lets through must not find this rank still at the meeting.
+            if session.meetings.withdraw(FLUSH_ALL):
+                session.driver.fence()
+            if session.driver.unfenced():
+                return False
             with session.names.lock:
                 self.include(
                     AllreduceState.adopt(session, key, offer, by_flush_all=True)

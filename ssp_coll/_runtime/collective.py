@@ -76,7 +76,8 @@ class Collective:
             return False
         offers = session.driver.offers(self.key)
         # An ended rank still joins a barrier or a broadcast.
-        if (absent := gone - offers.keys()) and not self.builtin:
+        will_run = self.builtin or session.driver.runs_elsewhere(self.key)
+        if (absent := gone - offers.keys()) and not will_run:
             raise session.fatal(
                 MismatchError(
                     f"{list_ranks(absent).capitalize()} ended without ever using {self.label}, "

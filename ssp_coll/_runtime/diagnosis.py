@@ -51,17 +51,26 @@ class RankState:
         return not any(wait.joins in joined_by for wait in self.waits)
 
 
-States = Mapping[int, RankState]
+class Survey:
+    """Every rank's state. Most wait for the same few things, and each is looked up once."""
 
+    def __init__(self, states: Mapping[int, RankState]) -> None:
+        self.states = states
+        self._behind: dict[tuple[str, int, int], list[int]] = {}
 
-def awaited(states: States, rank: int, wait: Wait) -> dict[int, str]:
-    """The ranks that `wait` cannot end without, each with the key that it is behind on."""
-    found = {peer: "" for peer in wait.ranks if not states[peer].ended}
-    for key, *need in wait.needs:
-        for peer, state in states.items():
-            if peer != rank and state.holds_up(key, (need[0], need[1])):
-                found[peer] = key
-    return found
+    def awaited(self, rank: int, wait: Wait) -> dict[int, str]:
+        """The ranks that `wait` cannot end without, each with the key that it is behind on."""
+        found = {peer: "" for peer in wait.ranks if not self.states[peer].ended}
+        for key, round, clock in wait.needs:
+            if (key, round, clock) not in self._behind:
+                self._behind[key, round, clock] = [
+                    peer
+                    for peer, state in self.states.items()
+                    if state.holds_up(key, (round, clock))
+                ]
+            found |= dict.fromkeys(self._behind[key, round, clock], key)
+        found.pop(rank, None)
+        return found
 
 
 class StuckWait(NamedTuple):
@@ -75,22 +84,22 @@ class StuckWait(NamedTuple):
     """The stuck ranks that it waits for."""
 
 
-def find_deadlock(states: States, rank: int) -> list[StuckWait]:
-    """If `rank` can never move: its waits, and each wait that those are stuck behind."""
+def find_stuck_waits(survey: Survey) -> list[StuckWait]:
+    """The waits of all the ranks that can never move."""
+    states = survey.states
     blockers = {
-        peer: [set(awaited(states, peer, wait)) for wait in state.waits]
+        peer: [set(survey.awaited(peer, wait)) for wait in state.waits]
         for peer, state in states.items()
         if state.all_threads_blocked and state.waits
     }
     stuck = set(blockers)
     while free := {peer for peer in stuck if any(not ranks & stuck for ranks in blockers[peer])}:
         stuck -= free
-    waits = [
+    return [
         StuckWait(peer, wait.serial, wait.what, wait.wants_flush, sorted(ranks & stuck))
         for peer in sorted(stuck)
         for wait, ranks in zip(states[peer].waits, blockers[peer], strict=True)
     ]
-    return stuck_behind(waits, rank)
 
 
 def stuck_behind(waits: Sequence[StuckWait], rank: int) -> list[StuckWait]:
@@ -103,17 +112,17 @@ def stuck_behind(waits: Sequence[StuckWait], rank: int) -> list[StuckWait]:
     return [wait for wait in waits if wait.rank in reached]
 
 
-def find_laggards(states: States, rank: int, wait: Wait) -> dict[int, str]:
+def find_laggards(survey: Survey, rank: int, wait: Wait) -> dict[int, str]:
     """Follows the waits from `wait` on, to the ranks that wait for nobody."""
-    laggards = {}
+    states, laggards = survey.states, {}
     seen = {rank}
-    pending = list(awaited(states, rank, wait).items())
+    pending = list(survey.awaited(rank, wait).items())
+    seen.update(peer for peer, _ in pending)
     for peer, key in pending:
-        if peer in seen:
-            continue
-        seen.add(peer)
         if not states[peer].waits:
             laggards[peer] = key
         for theirs in states[peer].waits:
-            pending.extend(awaited(states, peer, theirs).items())
+            further = survey.awaited(peer, theirs)
+            pending.extend((other, further[other]) for other in sorted(further.keys() - seen))
+            seen.update(further)
     return laggards

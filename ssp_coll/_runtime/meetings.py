@@ -41,7 +41,10 @@ class Meetings:
         self._attending.discard(topic)
         self._held[topic] += 1
 
-    def withdraw(self, topic: str) -> None:
-        if topic in self._attending:
-            self._attending.discard(topic)
-            self._driver.post(topic, str(self._held[topic] or ""))
+    def withdraw(self, topic: str) -> bool:
+        """Returns whether this rank had come."""
+        if topic not in self._attending:
+            return False
+        self._attending.discard(topic)
+        self._driver.post(topic, str(self._held[topic] or ""))
+        return True

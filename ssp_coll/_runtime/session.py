@@ -142,6 +142,15 @@ class Session:
         for listener in list(self._flush_all_listeners):
             listener(results)
 
+    @contextmanager
+    def hearing_of_all_names(self) -> Iterator[None]:
+        """Meanwhile every peer sends its offers, not just this rank's neighbours."""
+        self.driver.count_curious(1)
+        try:
+            yield
+        finally:
+            self.driver.count_curious(-1)
+
     def give_up_on(self, rank: int, reason: str) -> None:
         """A wait has timed out on a rank that answers nothing, so a clean end must not wait too."""
         self._unresponsive[rank] = reason

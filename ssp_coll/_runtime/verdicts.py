@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from functools import lru_cache
 
 from ssp_coll._common.clock import AwakeClock
 from ssp_coll._common.wording import list_ranks
@@ -11,8 +12,8 @@ from ssp_coll._errors import CollectiveTimeout, DeadlockError, SspError
 from ssp_coll._runtime.diagnosis import StuckWait, stuck_behind
 from ssp_coll._runtime.session import Session
 
-_DEADLOCK, _TIMEOUT = "deadlock", "timeout"
-_ANSWER_POLL_SECONDS = 0.005
+_DEADLOCK, _KNOWN_DEADLOCK, _TIMEOUT = "deadlock", "deadlock known to all", "timeout"
+_FENCE_TICK_SECONDS = 0.2
 _MOST_STEPS_SHOWN = 16
 _FLUSH_FIX = (
     "If ranks leave their loop at different steps, have each call flush_all() as it leaves; "
@@ -20,34 +21,46 @@ _FLUSH_FIX = (
 )
 
 
-def share_deadlock(session: Session, waits: Sequence[StuckWait]) -> SspError:
-    """Returns the error only once every rank concerned has the verdict.
+def share_deadlock(session: Session, waits: Sequence[StuckWait]) -> None:
+    """Posts the verdict, and once every rank concerned has it, that they may act on it.
 
-    Whatever this rank does next may let their calls finish, and data can overtake a verdict.
+    Whatever a rank does after the error may let the others' calls finish, and data can overtake a
+    verdict.
     """
     driver, clock = session.driver, AwakeClock()
-    ranks = sorted({wait.rank for wait in waits})
+    concerned = {wait.rank for wait in waits}
     driver.post(_DEADLOCK, json.dumps(waits))
-    query = driver.query()  # A rank answers only after it has read what came before.
+    driver.fence()
     while not (session.closed or driver.failure()) and clock.now() < session.timeout:
-        answered = {rank for rank, report in driver.reports().items() if report[0] >= query}
-        if answered.issuperset(session.peers.intersection(ranks)):
+        news = driver.news()
+        if not driver.unfenced() & concerned:
             break
-        driver.wait(None, driver.news(), _ANSWER_POLL_SECONDS)
+        driver.wait(None, news, _FENCE_TICK_SECONDS)
+    driver.post(_KNOWN_DEADLOCK, json.dumps(waits))
 
+
+def check_for_deadlock(session: Session, serial: int, *, wait_is_over: bool) -> None:
+    """Raises if a peer has found this rank's wait with that serial number in a deadlock."""
+    for text in session.driver.posts(_DEADLOCK if wait_is_over else _KNOWN_DEADLOCK).values():
+        raise_if_stuck(session, serial, _read_waits(text))
+
+
+@lru_cache(maxsize=16)
+def _read_waits(text: str) -> list[StuckWait]:
+    return [StuckWait(*fields) for fields in json.loads(text)]
+
+
+def raise_if_stuck(session: Session, serial: int, stuck: Sequence[StuckWait]) -> None:
+    if not any((wait.rank, wait.serial) == (session.rank, serial) for wait in stuck):
+        return
+    waits = stuck_behind(stuck, session.rank)
+    ranks = sorted({wait.rank for wait in waits})
     steps = [f"rank {w.rank} waits in {w.what} for {list_ranks(w.behind)}" for w in waits]
     if (more := len(steps) - _MOST_STEPS_SHOWN) > 0:
         steps[_MOST_STEPS_SHOWN:] = [f"and {more} more"]
     fix = _FLUSH_FIX if any(wait.wants_flush for wait in waits) else ""
-    return session.fatal(DeadlockError(f"Deadlock: {'; '.join(steps)}", ranks=ranks, fix=fix))
-
-
-def check_for_deadlock(session: Session, serial: int) -> None:
-    """Raises if a peer has found this rank's wait with that serial number in a deadlock."""
-    for text in session.driver.posts(_DEADLOCK).values():
-        waits = [StuckWait(*fields) for fields in json.loads(text)]
-        if any((wait.rank, wait.serial) == (session.rank, serial) for wait in waits):
-            raise share_deadlock(session, stuck_behind(waits, session.rank)) from None
+    error = DeadlockError(f"Deadlock: {'; '.join(steps)}", ranks=ranks, fix=fix)
+    raise session.fatal(error) from None
 
 
 def share_timeout(session: Session, error: CollectiveTimeout) -> SspError:

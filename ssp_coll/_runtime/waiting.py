@@ -20,10 +20,10 @@ def wait(session: Session, condition: Condition) -> None:
     except SspError as error:
         # Once a rank of a deadlock has moved on, the others' waits end in one way or another.
         if not isinstance(error, DeadlockError):
-            watch.check_for_deadlock()
+            watch.check_for_deadlock(wait_is_over=True)
         raise
     else:
-        watch.check_for_deadlock()
+        watch.check_for_deadlock(wait_is_over=True)
     finally:
         watch.stop()
 

@@ -12,19 +12,31 @@ from ssp_coll._errors import CollectiveTimeout, SlowRankWarning, TransportError
 from ssp_coll._runtime import verdicts
 from ssp_coll._runtime.blocked import read_note
 from ssp_coll._runtime.condition import Condition
-from ssp_coll._runtime.diagnosis import RankState, Wait, awaited, find_deadlock, find_laggards
+from ssp_coll._runtime.diagnosis import (
+    RankState,
+    StuckWait,
+    Survey,
+    Wait,
+    find_laggards,
+    find_stuck_waits,
+)
 from ssp_coll._runtime.names import is_builtin, name_of
 from ssp_coll._runtime.session import Session
 
 _FIRST_ROUND_SECONDS = 0.1
 _LONGEST_ROUND_SECONDS = 2.0
 _LATEST_WARNING_SECONDS = 60.0
+_PAUSE_SECONDS_PER_RANK = 0.05  # so that a job of any size has about 20 queries a second
 
 _serials = itertools.count()
 
 
 class Watch:
-    """Asks all ranks, in ever longer rounds, where they are, and judges the answers."""
+    """Asks all ranks, in ever longer rounds, where they are, and judges the answers.
+
+    If every waiter did so, their questions would make more waiters. So the lowest one looks for
+    deadlocks on behalf of all, and the others ask only now and then, and when their time runs out.
+    """
 
     def __init__(self, session: Session, condition: Condition) -> None:
         self._session = session
@@ -33,9 +45,18 @@ class Watch:
         self._clock = AwakeClock()
         self._interval = min(_FIRST_ROUND_SECONDS, session.timeout / 8)
         self._next_round = self._interval
+        # A lower rank starts sooner, and so is heard before this one would ask.
+        self._left_to_another_until = self._interval * session.rank.bit_length()
+        self._published = False
+        self._heard_from_below = session.driver.queries_from_below()
         self._queries: list[int] = []  # the last two
+        self._unjudged = False
+        self._asked_at = 0.0
+        self._deadline = self._patience()
+        """When the next warning or error is due, unless the awaited ranks move."""
         self._changes: dict[object, tuple[object, float]] = {}
-        self._suspected_cycle: list[tuple[int, int]] = []
+        self._suspects: list[StuckWait] = []
+        self._convicted: list[StuckWait] = []
         self._warned = False
 
     def look(self) -> float:
@@ -43,19 +64,39 @@ class Watch:
         session = self._session
         if self._clock.now() >= self._next_round:
             own_wait = self._publish()
-            if self._queries:
+            if self._unjudged:
                 self._judge(own_wait)
-            self._queries = [*self._queries[-1:], session.driver.query()]
             self._interval = min(1.5 * self._interval, _LONGEST_ROUND_SECONDS, session.timeout / 8)
+            self._unjudged = self._must_ask()
+            if self._unjudged:
+                self._queries = [*self._queries[-1:], session.driver.query()]
+                self._asked_at = self._clock.now()
             self._next_round = self._clock.now() + self._interval
         return max(self._next_round - self._clock.now(), 0)
 
     def stop(self) -> None:
-        self._session.blocked_threads.retract()
+        if self._published:
+            self._session.blocked_threads.retract()
 
-    def check_for_deadlock(self) -> None:
-        if self._queries:  # Only then can a peer know of this wait.
-            verdicts.check_for_deadlock(self._session, self._serial)
+    def check_for_deadlock(self, *, wait_is_over: bool = False) -> None:
+        if self._published:
+            verdicts.check_for_deadlock(self._session, self._serial, wait_is_over=wait_is_over)
+
+    def _patience(self) -> float:
+        """The seconds without progress after which it warns."""
+        return min(self._session.timeout / 4, _LATEST_WARNING_SECONDS)
+
+    def _must_ask(self) -> bool:
+        session, now = self._session, self._clock.now()
+        before, self._heard_from_below = self._heard_from_below, session.driver.queries_from_below()
+        if self._heard_from_below != before:
+            self._left_to_another_until = now + 2 * self._interval
+        pause = min(session.size * _PAUSE_SECONDS_PER_RANK, session.timeout / 8)
+        return (
+            now >= self._left_to_another_until
+            or now >= self._asked_at + pause
+            or now >= self._deadline - 2 * self._interval
+        )
 
     def _publish(self) -> Wait:
         condition = self._condition
@@ -68,6 +109,7 @@ class Watch:
             condition.joins,
             condition.wants_flush,
         )
+        self._published = True
         self._session.blocked_threads.publish(own)
         return own
 
@@ -97,7 +139,8 @@ class Watch:
     def _judge(self, own_wait: Wait) -> None:
         session = self._session
         states, silent = self._gather()
-        self._check_deadlock(states)
+        survey = Survey(states)
+        self._check_deadlock(survey)
 
         still = {
             rank: self._still_for(rank, (state.positions, [w.serial for w in state.waits]))
@@ -105,14 +148,16 @@ class Watch:
         }
         events = [collective.channel.events() for collective in self._condition.collectives]
         all_still = min(self._still_for("data", events), *(still[r] for r in states))
-        laggards = find_laggards(states, session.rank, own_wait) or dict.fromkeys(silent, "")
+        laggards = find_laggards(survey, session.rank, own_wait) or dict.fromkeys(silent, "")
         if laggards:
             seconds = max(still[rank] for rank in laggards)
         else:  # A cycle that some thread might still break, or data that does not arrive.
-            laggards, seconds = awaited(states, session.rank, own_wait), all_still
+            laggards, seconds = survey.awaited(session.rank, own_wait), all_still
 
         overdue = seconds >= session.timeout
-        limit = session.timeout if overdue else min(session.timeout / 4, _LATEST_WARNING_SECONDS)
+        limit = session.timeout if overdue else self._patience()
+        next_limit = session.timeout if self._warned or seconds >= limit else limit
+        self._deadline = self._clock.now() + next_limit - seconds
         if seconds < limit or (self._warned and not overdue):
             return
         late = {rank: key for rank, key in sorted(laggards.items()) if still[rank] >= limit}
@@ -151,10 +196,11 @@ class Watch:
         waits = "".join(f" and waits in {wait.what}" for wait in state.waits)
         return f"{who} is {place} of {name}{waits}"
 
-    def _check_deadlock(self, states: dict[int, RankState]) -> None:
-        stuck = find_deadlock(states, self._session.rank)
-        cycle = [(wait.rank, wait.serial) for wait in stuck]
-        # Seen twice, since a note can be older than the news that ends its wait.
-        if cycle and cycle == self._suspected_cycle:
-            raise verdicts.share_deadlock(self._session, stuck)
-        self._suspected_cycle = cycle
+    def _check_deadlock(self, survey: Survey) -> None:
+        earlier, self._suspects = self._suspects, find_stuck_waits(survey)
+        # Seen twice, since a note can be older than the news that ends its wait, and since a rank
+        # that is just joining the cycle must get the same verdict.
+        if earlier and earlier == self._suspects and earlier != self._convicted:
+            self._convicted = earlier
+            verdicts.share_deadlock(self._session, earlier)
+            verdicts.raise_if_stuck(self._session, self._serial, earlier)

@@ -14,7 +14,12 @@ def run_seeds(rank, seeds, transport):
 
 @pytest.mark.parametrize(
     ("size", "transport", "seeds"),
-    [(3, "shm", range(60)), (4, "tcp", range(60, 90)), (2, "shm", range(90, 120))],
+    [
+        (3, "shm", range(40)),
+        (4, "tcp", range(60, 80)),
+        (2, "shm", range(90, 110)),
+        (12, "shm", range(120, 128)),
+    ],
 )
 def test_random_programs_keep_the_guarantees(size, transport, seeds):
     with Job(size, join=False) as job:

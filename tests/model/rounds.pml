@@ -9,7 +9,8 @@
  *
  * Define BY_HISTORY for a protocol that only asks which names the opener last flushed one by one.
  * NO_FENCE lets flush_all return without every peer's answer. EARLY_MEETING has a rank come to the
- * meeting before it knows that there will be one. NO_TURNING has it skip one without a word.
+ * meeting before it knows that there will be one. NO_TURNING has it skip one without a word,
+ * and NO_CONFIRMING has it withdraw without waiting for its peers to hear of that.
  */
 #define P 3
 #define A 0
@@ -136,11 +137,16 @@ inline read_some_of(peer) {
 inline read_some() { read_some_of(0); read_some_of(1); read_some_of(2) }
 inline read_all_of(peer) { read[me * P + peer] = (peer == me -> 0 : sent[peer]) }
 
-/* No data moves before every offer has been read. */
-inline read_offer(peer, name) {
+/* It waits until every peer has read that it has withdrawn. */
+inline withdraw() {
   if
-  :: peer != me && read[me * P + peer] < offer_at[OF(peer, name)] ->
-     read[me * P + peer] = offer_at[OF(peer, name)]
+  :: POSTED(me) != held[me] ->
+     post(held[me]);
+#ifndef NO_CONFIRMING
+     read[0 * P + me] = (me == 0 -> 0 : sent[me]);
+     read[1 * P + me] = (me == 1 -> 0 : sent[me]);
+     read[2 * P + me] = (me == 2 -> 0 : sent[me])
+#endif
   :: else
   fi
 }
@@ -159,7 +165,6 @@ inline flush(name) {
   :: name == M && E112 -> goto leave
   :: atomic {
        FINISHED(name);
-       read_offer(0, name); read_offer(1, name); read_offer(2, name);
        if
        :: MET(name, FLUSH_ALL) -> give_answer(name, FLUSH)
        :: else
@@ -221,7 +226,7 @@ proctype rank(byte me) {
           takes_z = ADOPTS(Z);
           assert(!takes_z); /* Z's first call would leave this rank out. */
           if
-          :: ADOPTS(M) -> post(held[me]); offer(M, true); include(M)
+          :: ADOPTS(M) -> withdraw(); offer(M, true); include(M)
           :: !ADOPTS(M) && COMES -> post(held[me] + 1)
           :: !ADOPTS(M) && TURNS -> post(held[me]); send(); turned_at[me] = sent[me]
           :: !ADOPTS(M) && RETURNS ->

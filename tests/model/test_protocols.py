@@ -44,6 +44,7 @@ def test_no_interleaving_breaks_the_protocol(tmp_path, model):
         (["rounds.pml", "BY_HISTORY"], "takes_z"),
         (["rounds.pml", "NO_FENCE"], "assertion violated"),
         (["rounds.pml", "EARLY_MEETING"], "assertion violated"),
+        (["rounds.pml", "NO_CONFIRMING"], "assertion violated"),
         (["rounds.pml", "NO_TURNING"], "assertion violated"),
     ],
 )

@@ -1,8 +1,9 @@
-"""Runs random programs, and holds every result to the guarantees. As a job of up to 4 ranks:
+"""Runs random programs, and holds every result to the guarantees. As a job of any size:
 
 ssp-run -n 3 tests/support/run_programs.py [FIRST_SEED [COUNT]]
 
-Each rank's contribution has 16 bits to itself, so a result shows every rank's clock.
+A contribution has a column for each four ranks, and in its own column each rank has 16 bits to
+itself. So a result shows every rank's clock.
 """
 
 import random
@@ -21,8 +22,18 @@ from support.programs import write_program
 BITS = 16
 
 
+def columns(comm):
+    return (comm.size + 3) // 4
+
+
+def encode(comm, value, rows):
+    x = np.zeros((rows, columns(comm)), np.int64)
+    x[:, comm.rank // 4] = value << BITS * (comm.rank % 4)
+    return x
+
+
 def share_of(rank, result):
-    return (np.asarray(result) >> BITS * rank) & (2**BITS - 1)
+    return (result[:, rank // 4] >> BITS * (rank % 4)) & (2**BITS - 1)
 
 
 class Ledger:
@@ -31,12 +42,12 @@ class Ledger:
     def __init__(self, comm, round):
         self.comm, self.round = comm, round
         self.clock = 0
-        self.total = np.zeros(round.length, np.int64)
+        self.total = encode(comm, 0, round.length)
         self.clocks = [0] * comm.size
 
     def contribution(self):
         self.clock += 1
-        return np.full(self.round.length, self.clock << BITS * self.comm.rank, np.int64)
+        return encode(self.comm, self.clock, self.round.length)
 
     def check(self, result, *, flushed=False):
         options, t = self.round.options, self.clock
@@ -67,7 +78,9 @@ class Runner:
         self.ledgers = {}
         self.persistent = {}
         self.known = set()
-        self.table = ssp_coll.Table("table", 8, 1, "int64", staleness=program.table_staleness)
+        self.table = ssp_coll.Table(
+            "table", 8, columns(comm), "int64", staleness=program.table_staleness
+        )
         self.table_clock = 0
 
     def ledger(self, round):
@@ -94,7 +107,7 @@ class Runner:
                 if round.name not in self.known:
                     self.known.add(round.name)
                     self.persistent[round.name] = ssp_coll.WeakAllreduce(
-                        round.name, round.length, "int64", **round.options
+                        round.name, (round.length, columns(self.comm)), "int64", **round.options
                     )
                 if reduce := self.persistent.get(round.name):
                     requests[round] = reduce.start(self.ledger(round).contribution())
@@ -132,7 +145,7 @@ class Runner:
 
     def use_table(self, step):
         rows = np.arange(8)
-        self.table.inc(rows, np.full((8, 1), 1 << BITS * self.comm.rank))
+        self.table.inc(rows, encode(self.comm, 1, 8))
         self.table_clock += 1
         self.table.flush() if step.argument else self.table.clock()
         values = self.table.get(rows)

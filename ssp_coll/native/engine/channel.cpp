@@ -30,7 +30,8 @@ Channel::Channel(Engine& engine, Identity identity)
       rank_(engine.fabric().rank()),
       size_(engine.fabric().size()),
       identity_(std::move(identity)),
-      neighbours_(size_) {}
+      neighbours_(size_),
+      offered_(size_) {}
 
 void Channel::allocate(size_t bytes, size_t committed, const std::set<int>& neighbours,
                        const std::map<int, size_t>& inboxes,
@@ -55,45 +56,101 @@ void Channel::allocate(size_t bytes, size_t committed, const std::set<int>& neig
 
 void Channel::attach(uint32_t id) {
   id_ = id;
+  opened_at_ = engine_.control().news();
   for (int peer : neighbour_ranks_) neighbours_[peer]->link = &engine_.fabric().link(peer);
 }
 
-void Channel::send_offers() {
-  for (int peer = 0; peer < size_; ++peer) {
-    if (peer == rank_) continue;
-    Offer offer{identity_.signature, identity_.context, {}, {}};
-    if (const auto& neighbour = neighbours_[peer]) {
-      offer.memory = memory_terms();
-      offer.address = {neighbour->region->key(), neighbour->inbox, id_, !offer.memory.empty(),
-                       forwards()};
-    }
-    engine_.control().send_offer(peer, identity_.key, offer);
+void Channel::send_offer(int peer, int last_to_open) {
+  Offer offer{identity_.signature, identity_.context, {}, {}, last_to_open};
+  if (const auto& neighbour = neighbours_[peer]) {
+    offer.memory = memory_terms();
+    offer.address = {neighbour->region->key(), neighbour->inbox, id_, !offer.memory.empty(),
+                     forwards()};
   }
+  engine_.control().send_offer(peer, identity_.key, offer, offered_[peer]);
+  offered_[peer] = true;
+}
+
+void Channel::share_offer(int peer) {
+  for (int to = std::max(peer, 0); to < (peer < 0 ? size_ : peer + 1); ++to) {
+    if (to != rank_ && !offered_[to]) send_offer(to);
+  }
+}
+
+void Channel::send_first_offers() {
+  const ControlPlane& control = engine_.control();
+  vouch(control.handshake(identity_.key));
+  for (int peer : neighbour_ranks_) share_offer(peer);
+  for (int peer : control.curious_peers()) share_offer(peer);
+}
+
+// Tells one family that all the ranks which it reaches through this one have opened the name.
+void Channel::vouch(const Handshake& handshake) {
+  const auto& families = engine_.control().overlay().families;
+  for (size_t family = 0; family < families.size(); ++family) {
+    if (vouched_[family]) continue;
+    const std::vector<int>& behind = families[1 - family];
+    size_t heard = 0;
+    int last = rank_;
+    for (const auto& [arrival, peer] : handshake.vouchers) {
+      const Offer& offer = handshake.offers.at(peer);
+      if (!std::binary_search(behind.begin(), behind.end(), peer) ||
+          offer.signature != identity_.signature)
+        continue;
+      ++heard;
+      if (arrival >= opened_at_) last = offer.last_to_open;
+    }
+    if (heard < behind.size()) continue;
+    vouched_[family] = true;
+    for (int peer : families[family]) send_offer(peer, last);
+  }
+}
+
+std::set<int> Channel::awaited_offers(const Handshake& handshake) const {
+  std::set<int> missing;
+  for (int peer : neighbour_ranks_) {
+    if (!handshake.offers.count(peer)) missing.insert(peer);
+  }
+  for (const auto& family : engine_.control().overlay().families) {
+    for (int peer : family) {
+      const auto offer = handshake.offers.find(peer);
+      if (offer == handshake.offers.end() || offer->second.last_to_open < 0) missing.insert(peer);
+    }
+  }
+  return missing;
 }
 
 void Channel::review_handshake() {
   ControlPlane& control = engine_.control();
   const Handshake& handshake = control.handshake(identity_.key);
   if (state_ == State::connecting) {
-    for (const auto& [peer, offer] : handshake.offers) {
-      if (offer.signature != identity_.signature) state_ = State::mismatched;
+    auto differs = [&](const auto& entry) { return entry.second.signature != identity_.signature; };
+    if (std::any_of(handshake.offers.begin(), handshake.offers.end(), differs)) {
+      state_ = State::mismatched;
+      share_offer(-1);  // Every rank then hears of both signatures.
+    } else {
+      vouch(handshake);
+      if (awaited_offers(handshake).empty()) connect(handshake);
     }
-  }
-  if (state_ == State::connecting) {
-    const size_t missing = size_ - 1 - handshake.offers.size();
-    for (int peer = 0; peer < size_ && missing == 1; ++peer) {
-      if (peer != rank_ && !handshake.offers.count(peer)) last_to_open_ = peer;
-    }
-    if (missing == 0) connect(handshake);
   }
   if (!ended_ || state_ >= State::stopping || control.all_ended()) return;
   for (int peer = 0; peer < size_; ++peer) {
     if (peer != rank_ && !handshake.released.count(peer) && !control.ended().count(peer)) return;
   }
+  // A release can overtake the last voucher, and the name may already run on a neighbour.
+  bool all_opened = true;
+  for (int peer = 0; peer < size_; ++peer) {
+    all_opened &= peer == rank_ || handshake.offers.count(peer) || handshake.released.count(peer);
+  }
+  if (state_ == State::connecting && (all_opened || handshake.runs_elsewhere)) connect(handshake);
   stop();
 }
 
 void Channel::connect(const Handshake& handshake) {
+  if (const auto last = handshake.vouchers.rbegin();
+      last != handshake.vouchers.rend() && last->first >= opened_at_) {
+    last_to_open_ = handshake.offers.at(last->second).last_to_open;
+  }
   for (int peer : neighbour_ranks_) {
     Neighbour& neighbour = *neighbours_[peer];
     neighbour.address = handshake.offers.at(peer).address;
@@ -233,12 +290,10 @@ std::string Channel::describe() {
   const Position at = position();
   text += at.clock == kForever ? "in flush" : "clock " + std::to_string(at.clock);
   if (state_ == State::connecting) {
-    std::set<int> missing;
-    const Handshake& handshake = engine_.control().handshake(identity_.key);
-    for (int peer = 0; peer < size_; ++peer) {
-      if (peer != rank_ && !handshake.offers.count(peer)) missing.insert(peer);
-    }
-    return text + ", waits for " + list_ranks(missing) + " to use it for the first time";
+    const ControlPlane& control = engine_.control();
+    text += ", waits for " + list_ranks(awaited_offers(control.handshake(identity_.key)));
+    if (!control.overlay().is_complete) text += ", or those behind them,";
+    return text + " to use it for the first time";
   }
   const std::optional<Position> needed = need();
   if (!needed) return text + ", waits for nothing";

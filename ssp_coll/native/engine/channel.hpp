@@ -79,7 +79,9 @@ class Channel {
 
   // From here on, for the engine alone.
   void attach(uint32_t id);
-  void send_offers();
+  void send_first_offers();
+  // Sends the offer to the peer, or with -1 to every peer, that does not have it.
+  void share_offer(int peer);
   void review_handshake();
   void receive(int peer, std::string_view notice);
   // This rank makes no more calls on the name, but forwards and serves until all are done with it.
@@ -155,6 +157,10 @@ class Channel {
 
   void send_bytes(int peer, std::string_view notice, bool urgent, const Payload&);
   void send_parcels(Neighbour&);
+  void send_offer(int peer, int last_to_open = -1);
+  void vouch(const Handshake&);
+  // The peers whose offers must come before the name runs.
+  std::set<int> awaited_offers(const Handshake&) const;
   void connect(const Handshake&);
   void stop();
   void set_attentive(bool);
@@ -165,6 +171,9 @@ class Channel {
   std::shared_ptr<rdma::Region> region_;
   std::vector<std::unique_ptr<Neighbour>> neighbours_;  // by rank
   std::vector<int> neighbour_ranks_;
+  std::vector<bool> offered_;         // by rank
+  std::array<bool, 2> vouched_ = {};  // by family of the overlay
+  uint64_t opened_at_ = 0;            // on the scale of ControlPlane::news
   size_t parcels_ = 0;
   size_t stopped_neighbours_ = 0;
   uint64_t events_ = 0;

@@ -3,23 +3,70 @@
 namespace ssp {
 
 ControlPlane::ControlPlane(rdma::Fabric& fabric, Listener& listener)
-    : fabric_(fabric), listener_(listener) {}
+    : fabric_(fabric),
+      listener_(listener),
+      overlay_(fabric.rank(), fabric.size()),
+      fenced_(fabric.size()) {}
 
-void ControlPlane::tell_all(const Encoder& message) {
-  for (int peer = 0; peer < fabric_.size(); ++peer) {
-    if (peer != fabric_.rank() && !left_.count(peer)) fabric_.send_control(peer, message.bytes());
-  }
-}
-
-void ControlPlane::send_offer(int peer, const std::string& key, const Offer& offer) {
-  Encoder message;
-  message.put(Kind::offer).put(key).put(offer.signature).put(offer.context);
-  message.put(offer.memory).put(offer.address);
+void ControlPlane::tell(int peer, const Encoder& message) {
+  ++messages_sent_;
   fabric_.send_control(peer, message.bytes());
 }
 
+void ControlPlane::tell_all(const Encoder& message) {
+  for (int peer = 0; peer < fabric_.size(); ++peer) {
+    if (peer != fabric_.rank() && !left_.count(peer)) tell(peer, message);
+  }
+}
+
+void ControlPlane::announce(const Encoder& message) {
+  listener_.share_offers(-1);
+  tell_all(message);
+}
+
+void ControlPlane::send_offer(int peer, const std::string& key, const Offer& offer, bool again) {
+  Encoder message;
+  message.put(Kind::offer).put(key).put(offer.signature).put(offer.context);
+  tell(peer,
+       message.put(offer.memory).put(offer.address).put(offer.last_to_open).put(uint8_t{again}));
+}
+
+// A peer that vouches may have sent its offer before, and that first arrival stands.
+void ControlPlane::read_offer(int peer, Decoder& message) {
+  const std::string key = message.text();
+  const Offer offer{message.text(),         message.text(),     message.text(),
+                    message.get<Address>(), message.get<int>(), news_};
+  if (message.get<uint8_t>() && !handshakes_.count(key)) return;  // The name is gone already.
+  Handshake& heard = handshakes_[key];
+  if (!heard.opened_here) unopened_.insert(key);
+  Offer& kept = heard.offers.emplace(peer, offer).first->second;
+  if (offer.last_to_open >= 0) {
+    kept.last_to_open = std::min(offer.last_to_open, fabric_.size() - 1);
+    heard.vouchers[news_] = peer;
+  }
+  listener_.on_handshake(key);
+}
+
+void ControlPlane::count_curious(int change) {
+  const bool was_curious = curious_threads_ > 0;
+  const bool is_curious = (curious_threads_ += change) > 0;
+  if (is_curious != was_curious && !overlay_.is_complete) {
+    tell_all(Encoder().put(Kind::curious).put(uint8_t{is_curious}));
+  }
+}
+
+void ControlPlane::fence() { tell_all(Encoder().put(Kind::fence).put(++fences_)); }
+
+std::set<int> ControlPlane::unfenced() const {
+  std::set<int> peers;
+  for (int peer = 0; peer < fabric_.size(); ++peer) {
+    if (peer != fabric_.rank() && fenced_[peer] < fences_) peers.insert(peer);
+  }
+  return peers;
+}
+
 void ControlPlane::announce_release(const std::string& key) {
-  tell_all(Encoder().put(Kind::release).put(key));
+  announce(Encoder().put(Kind::release).put(key));
 }
 
 void ControlPlane::announce_flushes(Answer::Kind kind, const Rounds& rounds) {
@@ -31,7 +78,7 @@ void ControlPlane::announce_flushes(Answer::Kind kind, const Rounds& rounds) {
     for (size_t at = first; at < std::min(rounds.size(), first + kKeysPerMessage); ++at) {
       message.put(rounds[at].first).put(rounds[at].second);
     }
-    tell_all(message);
+    announce(message);
   }
 }
 
@@ -66,8 +113,25 @@ Answer ControlPlane::answer(const std::string& key, uint64_t round, int peer) co
   return {};
 }
 
-void ControlPlane::announce_end() {
-  if (ended_.insert(fabric_.rank()).second) tell_all(Encoder().put(Kind::end));
+void ControlPlane::announce_end(const std::vector<std::string>& running) {
+  if (!ended_.insert(fabric_.rank()).second) return;
+  Encoder message;
+  message.put(Kind::end);
+  // In a small job every peer has had every offer, which says as much.
+  if (!overlay_.is_complete) {
+    for (const std::string& key : running) message.put(std::hash<std::string>()(key));
+  }
+  announce(message);
+}
+
+void ControlPlane::read_end(int peer, Decoder& message) {
+  std::set<size_t> running;
+  while (!message.empty()) running.insert(message.get<size_t>());
+  for (auto& [key, heard] : handshakes_) {
+    heard.runs_elsewhere = heard.runs_elsewhere || running.count(std::hash<std::string>()(key));
+  }
+  ended_.insert(peer);
+  listener_.on_peer_ended();
 }
 
 void ControlPlane::announce_goodbye() {
@@ -87,7 +151,7 @@ void ControlPlane::fail(const Failure& failure) {
 }
 
 void ControlPlane::post(const std::string& topic, const std::string& value) {
-  tell_all(Encoder().put(Kind::post).put(topic).put(value));
+  announce(Encoder().put(Kind::post).put(topic).put(value));
 }
 
 void ControlPlane::read_post(int peer, Decoder& message) {
@@ -113,7 +177,8 @@ void ControlPlane::send_report(int peer, uint64_t query) {
   Encoder message;
   message.put(Kind::report).put(query).put(note_);
   for (const auto& [key, position] : listener_.positions()) message.put(key).put(position);
-  fabric_.send_control(peer, message.bytes());
+  queries_from_below_ += peer < fabric_.rank();
+  tell(peer, message);
 }
 
 void ControlPlane::read_report(int peer, Decoder& message) {
@@ -138,15 +203,9 @@ void ControlPlane::read_failure(int peer, Decoder& message) {
 void ControlPlane::on_message(int peer, std::string_view bytes) {
   Decoder message(bytes);
   switch (message.get<Kind>()) {
-    case Kind::offer: {
-      std::string key = message.text();
-      Handshake& heard = handshakes_[key];
-      if (!heard.opened_here) unopened_.insert(key);
-      heard.offers[peer] = {message.text(), message.text(), message.text(), message.get<Address>(),
-                            news_};
-      listener_.on_handshake(key);
+    case Kind::offer:
+      read_offer(peer, message);
       break;
-    }
     case Kind::release: {
       std::string key = message.text();
       handshakes_[key].released[peer] = news_;
@@ -157,8 +216,7 @@ void ControlPlane::on_message(int peer, std::string_view bytes) {
       read_flushes(peer, message);
       break;
     case Kind::end:
-      ended_.insert(peer);
-      listener_.on_peer_ended();
+      read_end(peer, message);
       break;
     case Kind::goodbye:
       left_.insert(peer);
@@ -171,6 +229,15 @@ void ControlPlane::on_message(int peer, std::string_view bytes) {
       break;
     case Kind::post:
       read_post(peer, message);
+      break;
+    case Kind::curious:
+      if (!message.get<uint8_t>()) return static_cast<void>(curious_peers_.erase(peer));
+      curious_peers_.insert(peer);
+      return listener_.share_offers(peer);
+    case Kind::fence:
+      return tell(peer, Encoder().put(Kind::fenced).put(message.get<uint64_t>()));
+    case Kind::fenced:
+      fenced_[peer] = message.get<uint64_t>();
       break;
     case Kind::query:
       return send_report(peer, message.get<uint64_t>());

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "ssp_coll/native/engine/codec.hpp"
+#include "ssp_coll/native/engine/overlay.hpp"
 
 namespace ssp {
 
@@ -31,12 +32,16 @@ struct Address {
   uint16_t forwards = 0;  // whether arrivals must wake the rank, because others wait behind it
 };
 
-// A peer's half of a name's first-use handshake.
+// A peer's half of a name's first-use handshake. It goes at once to the neighbours in the plan, and
+// to a family of the overlay when it can vouch for the ranks behind it. Other peers get it only if
+// they may need it before the name runs.
 struct Offer {
   std::string signature;  // must be equal on all ranks
   std::string context;    // only for Python
   std::string memory;     // how to reach the rank's GPU memory; empty for host memory
   Address address;
+  // In an offer that vouches, the last to open the name of the ranks behind it; otherwise -1.
+  int last_to_open = -1;
   uint64_t arrival = 0;  // see ControlPlane::news
 };
 
@@ -53,7 +58,9 @@ struct Handshake {
   std::map<int, Offer> offers;
   std::map<int, uint64_t> released;              // with the arrival
   std::map<int, std::array<Answer, 2>> flushes;  // by the round's parity: a peer can be one ahead
+  std::map<uint64_t, int> vouchers;              // by the arrival of their vouching offer
   bool opened_here = false;
+  bool runs_elsewhere = false;  // on a rank that has ended, so all have opened it
 };
 
 using Rounds = std::vector<std::pair<std::string, uint64_t>>;  // keys, each with a round
@@ -79,6 +86,8 @@ class ControlPlane {
    public:
     virtual void on_handshake(const std::string& key) = 0;
     virtual void on_peer_ended() = 0;
+    // Sends the offers that the peer, or with -1 any peer, has not been sent and may need.
+    virtual void share_offers(int peer) = 0;
     virtual std::map<std::string, Position> positions() const = 0;
 
    protected:
@@ -87,10 +96,15 @@ class ControlPlane {
 
   ControlPlane(rdma::Fabric&, Listener&);
 
-  void send_offer(int peer, const std::string& key, const Offer&);
+  void send_offer(int peer, const std::string& key, const Offer&, bool again);
   void announce_release(const std::string& key);
   void announce_flushes(Answer::Kind, const Rounds&);
-  void announce_end();
+  // `running` are the keys of the names that all ranks have opened.
+  void announce_end(const std::vector<std::string>& running);
+  // While a rank is curious, its peers send it the offer of every name that does not run yet.
+  void count_curious(int change);
+  // Asks every peer to confirm that it has read all that this rank has sent so far.
+  void fence();
   void announce_goodbye();
   // Keeps the first failure and tells every peer, so that all of them name the same cause.
   void fail(const Failure&);
@@ -110,6 +124,13 @@ class ControlPlane {
   const std::set<std::string>& unopened() const { return unopened_; }
   Answer answer(const std::string& key, uint64_t round, int peer) const;
   void forget(const std::string& key) { handshakes_.erase(key); }
+  const Overlay& overlay() const { return overlay_; }
+  const std::set<int>& curious_peers() const { return curious_peers_; }
+  // The peers that have not confirmed the last fence.
+  std::set<int> unfenced() const;
+  // How many queries this rank has answered for lower ranks.
+  uint64_t queries_from_below() const { return queries_from_below_; }
+  uint64_t messages_sent() const { return messages_sent_; }
   std::map<int, std::string> posts(const std::string& topic) const;
   const std::map<int, Report>& reports() const { return reports_; }
   const std::optional<Failure>& failure() const { return failure_; }
@@ -123,9 +144,27 @@ class ControlPlane {
   uint64_t news() const { return news_; }
 
  private:
-  enum class Kind : uint8_t { offer, release, flushes, end, goodbye, failure, post, query, report };
+  enum class Kind : uint8_t {
+    offer,
+    release,
+    flushes,
+    end,
+    goodbye,
+    failure,
+    post,
+    curious,
+    fence,
+    fenced,
+    query,
+    report
+  };
 
+  void tell(int peer, const Encoder&);
   void tell_all(const Encoder&);
+  // For a message whose place among this rank's offers means something.
+  void announce(const Encoder&);
+  void read_offer(int peer, Decoder&);
+  void read_end(int peer, Decoder&);
   void send_report(int peer, uint64_t query);
   void read_flushes(int peer, Decoder&);
   void read_post(int peer, Decoder&);
@@ -134,6 +173,7 @@ class ControlPlane {
 
   rdma::Fabric& fabric_;
   Listener& listener_;
+  const Overlay overlay_;
   std::map<std::string, Handshake> handshakes_;
   std::set<std::string> unopened_;
   std::map<std::string, std::map<int, std::string>> posts_;
@@ -142,6 +182,12 @@ class ControlPlane {
   std::set<int> ended_;
   std::set<int> left_;
   std::set<int> goodbyes_;
+  std::set<int> curious_peers_;
+  int curious_threads_ = 0;
+  std::vector<uint64_t> fenced_;  // by rank, the last fence that it has confirmed
+  uint64_t fences_ = 0;
+  uint64_t queries_from_below_ = 0;
+  uint64_t messages_sent_ = 0;
   std::string note_;
   uint64_t queries_ = 0;
   uint64_t news_ = 0;

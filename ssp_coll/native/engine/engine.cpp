@@ -36,7 +36,8 @@ void Engine::open(const std::shared_ptr<Channel>& channel) {
   by_key_.emplace(channel->identity().key, channel);
   by_id_.emplace(channel->id(), channel.get());
   if (trace_) trace_->name_channel(channel->id(), channel->identity().label);
-  channel->send_offers();
+  unshared_.insert(channel.get());
+  channel->send_first_offers();
   if (control_.ended().count(fabric_->rank())) channel->end();
   on_handshake(channel->identity().key);
 }
@@ -51,7 +52,11 @@ void Engine::release(Channel& channel) {
 void Engine::end() {
   if (halted()) return;
   for (auto& [key, channel] : by_key_) channel->end();
-  control_.announce_end();
+  std::vector<std::string> running;
+  for (auto& [key, channel] : by_key_) {
+    if (channel->running()) running.push_back(key);
+  }
+  control_.announce_end(running);
   on_peer_ended();
 }
 
@@ -68,6 +73,7 @@ void Engine::close() {
   for (auto& [key, channel] : by_key_) channel->close();
   ready_.clear();
   backlogged_.clear();
+  unshared_.clear();
   by_id_.clear();
   by_key_.clear();
   if (discarding_.valid()) discarding_.get();
@@ -85,6 +91,7 @@ void Engine::retire(Channel& channel) {
   const std::string key = channel.identity().key;
   backlogged_.erase(std::remove(backlogged_.begin(), backlogged_.end(), &channel),
                     backlogged_.end());
+  unshared_.erase(&channel);
   by_id_.erase(channel.id());
   control_.forget(key);
   by_key_.erase(key);
@@ -198,6 +205,14 @@ void Engine::on_handshake(const std::string& key) {
 void Engine::on_peer_ended() {
   if (leaving_) return;
   for (auto& entry : by_key_) guarded(-1, [&] { entry.second->review_handshake(); });
+}
+
+void Engine::share_offers(int peer) {
+  for (auto next = unshared_.begin(); next != unshared_.end();) {
+    const bool needed = (*next)->state() == Channel::State::connecting;
+    if (needed) (*next)->share_offer(peer);
+    next = needed && peer >= 0 ? std::next(next) : unshared_.erase(next);
+  }
 }
 
 std::map<std::string, Position> Engine::positions() const {

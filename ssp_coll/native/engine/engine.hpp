@@ -74,6 +74,7 @@ class Engine final : rdma::Receiver, public ControlPlane::Listener {
   void on_fault(int peer, const std::string& reason) override;
   void on_handshake(const std::string& key) override;
   void on_peer_ended() override;
+  void share_offers(int peer) override;
 
   template <class Work>
   void guarded(int peer, Work&&);
@@ -88,6 +89,7 @@ class Engine final : rdma::Receiver, public ControlPlane::Listener {
   std::unique_ptr<Trace> trace_;
   std::map<std::string, std::shared_ptr<Channel>> by_key_;
   std::map<uint32_t, Channel*> by_id_;
+  std::set<Channel*> unshared_;  // may not run yet, and some peer lacks their offer
   std::vector<Channel*> ready_;
   std::vector<Channel*> turn_order_;
   std::vector<Channel*> backlogged_;

@@ -174,6 +174,15 @@ void bind_driver(nb::module_& module) {
       .def("answer", locked(+[](Engine& engine, Text key, uint64_t round, int peer) {
              return engine.control().answer(key, round, peer);
            }))
+      .def("runs_elsewhere", locked(+[](Engine& engine, Text key) {
+             return engine.control().handshake(key).runs_elsewhere;
+           }))
+      .def("count_curious",
+           locked(+[](Engine& engine, int change) { engine.control().count_curious(change); }))
+      .def("fence", locked(+[](Engine& engine) { engine.control().fence(); }))
+      .def("unfenced", locked(+[](Engine& engine) { return engine.control().unfenced(); }))
+      .def("queries_from_below",
+           locked(+[](Engine& engine) { return engine.control().queries_from_below(); }))
       .def("set_timeout",
            locked(+[](Engine& engine, double seconds) { engine.fabric().set_timeout(seconds); }))
       .def("ended", locked(+[](Engine& engine) { return engine.control().ended(); }))
@@ -188,7 +197,11 @@ void bind_driver(nb::module_& module) {
       .def("reports", locked(&reports))
       .def("positions", locked(+[](Engine& engine) { return as_pairs(engine.positions()); }))
       .def("describe", locked(+[](Engine& engine) { return engine.describe(); }))
-      .def("counters", locked(+[](Engine& engine) { return engine.fabric().counters(); }))
+      .def("counters", locked(+[](Engine& engine) {
+             auto counters = engine.fabric().counters();
+             counters["control.messages"] = engine.control().messages_sent();
+             return counters;
+           }))
       .def("spans", locked(&spans))
       .def("end", locked(+[](Engine& engine) { engine.end(); }))
       .def("report_loss", locked(+[](Engine& engine, int rank, Text reason) {
