@@ -10,6 +10,7 @@ _DIRECT_NETWORK_RANKS = 8
 _DIRECT_BYTES = 256 << 10  # read or sent by one rank in one call
 _STALE_STAR_RANKS = 8
 _STAR_RANKS = 32
+_LEAST_SLICE_BYTES = 4 << 10  # for a plan that cuts a slice for each rank
 
 
 def choose_algorithm(nbytes: int, rank_map: RankMap, *, stale: bool, shared_memory: bool) -> str:
@@ -25,7 +26,8 @@ def choose_algorithm(nbytes: int, rank_map: RankMap, *, stale: bool, shared_memo
     is_cube = size.bit_count() == 1 and len(set(map(len, rank_map.ranks_by_host))) == 1
     if stale and size > _STALE_STAR_RANKS and is_cube:
         return "halving_doubling"
-    if shared_memory and 1 < hosts < size:
+    too_fine = size > _STAR_RANKS and nbytes < size * _LEAST_SLICE_BYTES
+    if shared_memory and 1 < hosts < size and not too_fine:
         return "hierarchical"
     if size <= (_STALE_STAR_RANKS if stale else _STAR_RANKS):
         return "shard"

@@ -12,6 +12,10 @@ from ssp_coll._plans.placement import cube_order
 from ssp_coll._plans.rank_map import RankMap
 from ssp_coll._plans.tree import Family, forest
 
+# Each tree costs every rank two messages, so beyond these few a segment must be worth them.
+_LEAST_TREES = 16
+_SEGMENT_ELEMENTS = 1 << 14
+
 
 def build(rank: int, rank_map: RankMap, count: int, stale: bool) -> list[Segment]:
     size = rank_map.size
@@ -29,4 +33,6 @@ def build(rank: int, rank_map: RankMap, count: int, stale: bool) -> list[Segment
         children = [rank_at(offset + (1 << bit)) for bit in range((subtree - 1).bit_length())]
         return (rank_at(offset - lowest_bit) if offset else None), children
 
-    return forest(rank, count, size, family, stale)
+    worthwhile = max(_LEAST_TREES, count // _SEGMENT_ELEMENTS)
+    trees = size if size <= worthwhile else 1 << worthwhile.bit_length() - 1
+    return forest(rank, count, trees, family, stale)

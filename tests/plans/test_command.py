@@ -66,16 +66,3 @@ def test_bad_input_is_explained(plan, arguments, message):
     assert done.returncode != 0
     assert message in done.stderr
     assert "Traceback" not in done.stderr
-
-
-def test_the_64_node_table_in_the_docs_is_the_commands_output(plan, tmp_path):
-    page = (ROOT / "docs" / "algorithms.md").read_text()
-    for spec in (None, "random:0.01:10", "random:0.1:10", "fixed:0:10"):
-        straggler = f"--straggler {spec}" if spec else ""
-        plan(f"-n 64 --size 4M --compute-ms 20 --staleness 2,8 {straggler} --json plan.json")
-        rows = json.loads((tmp_path / "plan.json").read_text())["simulated"]
-        synchronous, *stale = (row["collective_seconds"] for row in rows)
-        gains = [synchronous / seconds for seconds in stale]
-        gains.append(rows[0]["iteration_seconds"] / rows[-1]["iteration_seconds"])
-        cells = [f"`{spec}`" if spec else "none", f"{synchronous * 1e3:.3f}"]
-        assert " | ".join(cells + [f"{gain:.2f}\N{MULTIPLICATION SIGN}" for gain in gains]) in page

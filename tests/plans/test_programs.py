@@ -54,6 +54,25 @@ def test_every_rank_sends_close_to_the_least_possible(algorithm, stale):
 
 
 @both_modes
+@pytest.mark.parametrize("size", [17, 100, 256, 4096])
+def test_halving_doubling_sends_few_messages_however_many_ranks(size, stale):
+    count, rank_map = 1 << 18, RankMap(tuple(range(size)))
+    for rank in (0, 1, size // 2, size - 1):
+        segments = program("halving_doubling", rank, rank_map, count, stale=stale)
+        messages = sum(len(node.readers) for segment in segments for node in segment.nodes)
+        assert messages <= 32 + 2 * size.bit_length()
+        assert elements_sent(segments) <= 2.5 * count
+
+
+@both_modes
+@pytest.mark.parametrize("ranks_per_host", [1, 8])
+def test_auto_cuts_no_tiny_segments_on_many_ranks(ranks_per_host, stale):
+    rank_map, count = RankMap(tuple(rank // ranks_per_host for rank in range(4096))), 16_400
+    algorithm = choose_algorithm(4 * count, rank_map, stale=stale, shared_memory=True)
+    assert min(s.count for s in program(algorithm, 5, rank_map, count, stale=stale)) >= 1024
+
+
+@both_modes
 @pytest.mark.parametrize("algorithm", ["direct", "hypercube"])
 def test_one_clock_for_the_whole_array(algorithm, stale):
     for segments in plan(algorithm, RankMap((0,) * 6), 1 << 20, stale):

@@ -42,7 +42,7 @@ def bigraph(width, hosts):
 
 def link_load(rank_map, *, plain=False):
     planned_for = replace(rank_map, topology=None) if plain else rank_map
-    return worst_link(trace("halving_doubling", planned_for, 1 << 16, stale=False), rank_map).flows
+    return worst_link(trace("halving_doubling", planned_for, 1 << 22, stale=False), rank_map).flows
 
 
 def test_hdrm_puts_one_flow_on_a_link_where_rank_order_puts_four():
