@@ -6,6 +6,7 @@ from typing import Any
 
 from ssp_coll import _engine
 from ssp_coll._allreduce.state import AllreduceState
+from ssp_coll._runtime.observer import timed
 
 
 class FastCall(_engine.FastCallBase):
@@ -17,6 +18,7 @@ class FastCall(_engine.FastCallBase):
         if state.is_open:
             self._attach(state.channel)
 
+    @timed
     def _call_slowly(self, x: Any, out: Any) -> Any:
         """The engine declined the arguments, and has sent nothing."""
         request = self._state.start(x, out, blocking=True)

@@ -10,6 +10,7 @@ from ssp_coll._allreduce.state import AllreduceState
 from ssp_coll._errors import UsageError
 from ssp_coll._runtime.condition import Condition
 from ssp_coll._runtime.meetings import unknown_flush
+from ssp_coll._runtime.observer import timed
 from ssp_coll._runtime.session import Session
 from ssp_coll._runtime.waiting import wait
 
@@ -23,6 +24,7 @@ def flush_name(session: Session, name: str) -> Any:
     return flush_together([state])[0]
 
 
+@timed
 def flush_together(states: Sequence[AllreduceState]) -> list[Any]:
     """Begins all the flushes before it waits for any, since a peer may still call any of them."""
     for state in states:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from ssp_coll._runtime.observer import timed
+
 if TYPE_CHECKING:
     from ssp_coll._allreduce.state import AllreduceState
 
@@ -21,6 +23,7 @@ class Request:
         self._state = state
         self._result = _UNFINISHED
 
+    @timed
     def test(self) -> bool:
         """Looks at the call without blocking, and so never times out.
 
@@ -32,6 +35,7 @@ class Request:
         """
         return self._settle(self._poll)
 
+    @timed
     def wait(self) -> Any:
         """Waits for the call to finish.
 

@@ -19,6 +19,7 @@ from ssp_coll._arrays.devices import HOST, current_gpu
 from ssp_coll._common.checks import check_name
 from ssp_coll._errors import UsageError
 from ssp_coll._runtime.collective import Collective
+from ssp_coll._runtime.observer import timed
 from ssp_coll._runtime.session import Session
 from ssp_coll._runtime.stats import Stats
 
@@ -77,6 +78,7 @@ def weak_allreduce(
     return fast_call(x, out)
 
 
+@timed
 def flush(name: str, *, comm: Communicator | None = None) -> Any:
     """Ends the name's round once every rank has come here or ended. Holds nobody up meanwhile.
 
@@ -95,6 +97,7 @@ def flush(name: str, *, comm: Communicator | None = None) -> Any:
     return flush_name(session_of(comm), check_name(name))
 
 
+@timed
 def flush_all(*, comm: Communicator | None = None) -> dict[str, Any]:
     """Flushes every allreduce at once, also those that only other ranks have used.
 
@@ -196,6 +199,7 @@ class WeakAllreduce(FastCall):
             undecided = device is None and cuda.in_use()
             super().__init__(_open(session, name, signature, kind, follow_first_call=undecided))
 
+    @timed
     def start(self, x: Any, out: Any = None) -> Request:
         """Begins a call, and returns without waiting for other ranks.
 
@@ -212,6 +216,7 @@ class WeakAllreduce(FastCall):
         """
         return self._state.start(x, out)
 
+    @timed
     def buffer(self) -> Any:
         """Registered memory for one contribution, to save a copy: fill it, pass it, ask again.
 
@@ -228,6 +233,7 @@ class WeakAllreduce(FastCall):
         """The number of calls that this rank has made since the last flush."""
         return self._state.clock()
 
+    @timed
     def flush(self) -> Any:
         """Ends the name's round, as `ssp_coll.flush` does.
 

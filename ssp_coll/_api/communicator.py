@@ -12,6 +12,7 @@ from ssp_coll._common.log import show_log
 from ssp_coll._errors import UsageError
 from ssp_coll._runtime import shutdown
 from ssp_coll._runtime.at_exit import close_at_exit
+from ssp_coll._runtime.observer import timed_as_blocked
 from ssp_coll._runtime.session import Session
 
 _DEFAULT_TIMEOUT = 300.0
@@ -49,6 +50,7 @@ class Communicator:
         """One of shm, verbs and tcp, or for a mix of them a name like "shm+verbs"."""
         return self._session.transport
 
+    @timed_as_blocked
     def barrier(self) -> None:
         """Returns once every rank has called it or ended.
 
@@ -57,6 +59,7 @@ class Communicator:
         """
         builtins.barrier(self._session)
 
+    @timed_as_blocked
     def broadcast(self, x: Any, root: int = 0) -> Any:
         """Gives every rank a copy of the root's `x`. Ranks that have ended hold nobody up.
 

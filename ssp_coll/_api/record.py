@@ -11,7 +11,8 @@ from ssp_coll._runtime.observer import current_observer
 def record(**values: SupportsFloat) -> None:
     """Logs metrics for `ssp-run sweep`, as in `record(loss=0.3)`. Elsewhere it does nothing.
 
-    In a sweep it ends the run if the metric that is judged has diverged.
+    In a sweep it ends the run if the metric that is judged has diverged. In the script of
+    `--baseline` it also marks a step, for which it needs no values.
 
     Args:
         **values: One real number for each metric.
@@ -20,7 +21,7 @@ def record(**values: SupportsFloat) -> None:
         UsageError: A value is not a number.
     """
     observer = current_observer()
-    if observer is None or not values:
+    if observer is None:
         return
     numbers = {}
     for name, value in values.items():

@@ -9,6 +9,7 @@ from typing import Any
 from ssp_coll._api.communicator import Communicator, session_of
 from ssp_coll._arrays.views import Array
 from ssp_coll._common.checks import check_integer, check_name
+from ssp_coll._runtime.observer import timed
 from ssp_coll._runtime.stats import Stats
 from ssp_coll._table import arguments
 from ssp_coll._table.state import TableState
@@ -58,6 +59,7 @@ class Table:
         cache_bytes = check_integer("cache_bytes", cache_bytes, 0, 2**63)
         self._state = TableState.open(session_of(comm), name, self._form, init, cache_bytes)
 
+    @timed
     def get(self, rows: Any, out: Any = None) -> Any:
         """Reads rows, once the staleness bound allows it.
 
@@ -81,6 +83,7 @@ class Table:
             self._state.get(ids, target)
         return finish()
 
+    @timed
     def inc(self, rows: Any, deltas: Any) -> None:
         """Adds `deltas[i]` to row `rows[i]`. It waits only if too much is pending.
 
@@ -97,6 +100,7 @@ class Table:
         with self._state.turn:
             self._state.inc(ids, values)
 
+    @timed
     def clock(self) -> None:
         """Ends this rank's step, and sends its increments on their way. It waits for nobody.
 
@@ -106,6 +110,7 @@ class Table:
         with self._state.turn:
             self._state.clock()
 
+    @timed
     def flush(self) -> None:
         """Waits until every rank has come here or ended, and holds nobody up meanwhile.
 
@@ -117,6 +122,7 @@ class Table:
         with self._state.turn:
             self._state.flush()
 
+    @timed
     def save(self, path: str | os.PathLike[str]) -> None:
         """Flushes, and writes the table to one file, atomically. Every rank calls it.
 
@@ -132,6 +138,7 @@ class Table:
         with self._state.turn:
             checkpoint.save(self._state, path)
 
+    @timed
     def load(self, path: str | os.PathLike[str]) -> None:
         """Flushes, and replaces every row with a saved table's. Every rank calls it.
 

@@ -95,7 +95,8 @@ class Collective:
 
     def report(self) -> None:
         if self.session.observer and not self.builtin:
-            self.session.observer.report(self.name, self.stats())
+            synchronous = self._terms["staleness"] == 0
+            self.session.observer.report(self.name, self.stats(), synchronous=synchronous)
 
     def release(self) -> None:
         """Never waits: the engine serves the name until every rank is done with it."""

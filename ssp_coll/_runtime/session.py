@@ -73,8 +73,6 @@ class Session:
         self.settings = settings
         self.timeout = timeout
         self.observer = current_observer()
-        if self.observer:
-            self.observer.join(job.rank, job.size)
         self.while_ended = while_ended
         self.closed = False
         self.names = Names()
@@ -111,6 +109,8 @@ class Session:
                 traced=settings.trace is not None,
             )
         self.transport = connection.label
+        if self.observer:
+            self.observer.join(job.rank, job.size, self.transport)
         self.meetings = Meetings(self.driver, self.peers)
         self.blocked_threads = BlockedThreads(self.driver)
         waiting = "yields, as ranks outnumber cores" if crowded else "spins, then sleeps"

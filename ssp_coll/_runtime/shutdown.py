@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from ssp_coll._errors import SspWarning
+from ssp_coll._runtime.observer import timed_as_blocked
 from ssp_coll._runtime.session import Session
 from ssp_coll._runtime.waiting import SIGNAL_CHECK_SECONDS
 
@@ -16,6 +17,7 @@ FAREWELL_SECONDS = 0.05  # just long enough for the news of a failure to leave
 open_sessions: list[Session] = []
 
 
+@timed_as_blocked
 def close(sessions: Sequence[Session], failure: str = "", linger: float = FAREWELL_SECONDS) -> None:
     """Ends this rank in all `sessions` before it waits in any, since peers may use any of them."""
     closing = [session for session in sessions if session.begin_closing()]

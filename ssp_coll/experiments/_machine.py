@@ -32,3 +32,11 @@ def _cpu_model() -> str:
         if key.strip() == "model name":
             return value.strip()
     return platform.machine()  # Arm kernels give no model name.
+
+
+def mpi_library() -> str:
+    """The name and version of the MPI, in a process that uses it."""
+    from mpi4py import MPI
+
+    vendor, version = MPI.get_vendor()
+    return f"{vendor} {'.'.join(map(str, version))}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import matplotlib
@@ -14,7 +15,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from ssp_coll.experiments import _wording
-from ssp_coll.experiments._model import Goal
+from ssp_coll.experiments._model import BASELINE_MODES, Goal, Outcome
+from ssp_coll.experiments._store import METRIC_PLOTS
 from ssp_coll.experiments._summary import Group, Row, Summary, curve_of
 
 STYLE: dict[Any, Any] = {
@@ -29,8 +31,14 @@ STYLE: dict[Any, Any] = {
     "text.usetex": False,
     "svg.hashsalt": "ssp-coll",
 }
-_PARTS = {"compute": "#0072b2", "in collective": "#d55e00", "injected sleep": "#bbbbbb"}
-_DASHES = ("-", "-.", ":", (0, (5, 1)), (0, (3, 1, 1, 1, 1, 1)))
+_PARTS = {
+    "compute": "#0072b2",
+    "in library, working": "#e69f00",
+    "in library, blocked": "#d55e00",
+    "in library, either": "#cc79a7",
+    "injected sleep": "#bbbbbb",
+}
+_DASHES = ("-", "--", ":", "-.", (0, (8, 1)), (0, (3, 1, 1, 1, 1, 1)))
 _MOST_POINTS = 400
 _MOST_COLUMNS = 18
 
@@ -42,13 +50,25 @@ def draw(summary: Summary) -> Iterator[tuple[str, Figure]]:
     if any(curve_of(outcome, goal.metric) for outcome in finished):
         yield "time", _curves(summary, "seconds", "training time (s)")
         yield "steps", _curves(summary, "step", f"{goal.step}s")
+    for name, metric in other_metrics(summary).items():
+        unjudged = replace(summary, goal=Goal(metric=metric))
+        yield name, _curves(unjudged, "seconds", "training time (s)")
     if any(outcome.ranks for outcome in finished):
         figure = _panels(summary, _rank_panel, share_y=True)
-        handles = [Patch(color=color, label=part) for part, color in _PARTS.items()]
+        drawn = {bars.get_label() for axes in figure.axes for bars in axes.containers}
+        handles = [Patch(color=_PARTS[part], label=part) for part in _PARTS if part in drawn]
         figure.legend(handles=handles, loc="outside lower center", ncols=len(handles))
         yield "ranks", figure
     if any(outcome.staleness_histogram for outcome in finished):
         yield "staleness", _panels(summary, _staleness_panel, share_y=False)
+
+
+def other_metrics(summary: Summary) -> dict[str, str]:
+    """The first few metrics that are not judged, by the name of their plot."""
+    runs = [run for row in summary.rows for run in row.finished]
+    metrics = dict.fromkeys(name for run in runs for name in run.curves if curve_of(run, name))
+    others = [metric for metric in metrics if metric != summary.goal.metric]
+    return dict(zip(METRIC_PLOTS, others, strict=False))
 
 
 def render(figure: Figure, suffix: str) -> bytes:
@@ -73,7 +93,7 @@ def _panels(summary: Summary, panel: Callable[[Axes, Group], None], *, share_y: 
     for index, group in enumerate(summary.groups, 1):
         shared = figure.axes[0] if share_y and figure.axes else None
         axes = figure.add_subplot(rows, columns, index, sharey=shared)
-        axes.set_title(literal(_wording.condition(group.baseline.setting)))
+        axes.set_title(literal(_wording.heading(group)))
         panel(axes, group)
     return figure
 
@@ -84,7 +104,7 @@ def _curves(summary: Summary, across: str, label: str) -> Figure:
 
     def panel(axes: Axes, group: Group) -> None:
         for row in group.rows:
-            _curve(axes, row, goal, across, styles[_wording.name(row.setting)])
+            _curve(axes, row, goal, across, styles[_wording.label(row)])
         if goal.target is not None:
             axes.axhline(goal.target, color="#c1272d", linewidth=0.8, linestyle=":")
         axes.set(xlabel=literal(label), ylabel=literal(goal.metric or ""))
@@ -106,24 +126,29 @@ def _curves(summary: Summary, across: str, label: str) -> Figure:
 
 
 def _mishaps(summary: Summary, name: str) -> str:
-    rows = [row for row in summary.rows if _wording.name(row.setting) == name]
+    rows = [row for row in summary.rows if _wording.label(row) == name]
     counts = {status: sum(row.count(status) for row in rows) for status in ("diverged", "failed")}
     return "".join(f" ({n} {status})" for status, n in counts.items() if n)
 
 
 def _styles(summary: Summary) -> dict[str, dict[str, Any]]:
-    """Colour shows staleness, and dashes show the mode. MPI is black."""
-    settings = [row.setting for row in summary.rows]
-    bounds = sorted({setting.staleness for setting in settings})
+    """Colour shows staleness, and dashes show what else differs. MPI or a baseline is black."""
+    bounds = sorted({row.setting.staleness for row in summary.rows})
     colors = matplotlib.colormaps["viridis"](np.linspace(0.12, 0.88, len(bounds)))
-    modes = list(dict.fromkeys((s.mode, s.algorithm) for s in settings if s.mode != "mpi"))
+    kinds: dict[object, int] = {}
     styles: dict[str, dict[str, Any]] = {}
-    for setting in settings:
-        style: dict[str, Any] = {"color": "black", "linestyle": "--", "zorder": 3}
-        if setting.mode != "mpi":
-            dashes = _DASHES[modes.index((setting.mode, setting.algorithm)) % len(_DASHES)]
-            style = {"color": colors[bounds.index(setting.staleness)], "linestyle": dashes}
-        styles[_wording.name(setting)] = style | {"linewidth": 1.4}
+    for row in summary.rows:
+        setting, is_peer = row.setting, row.setting.mode in BASELINE_MODES
+        mode = "ssp" if is_peer else setting.mode
+        kind = mode, setting.algorithm, setting.variant, row.split and row.carrier
+        # Where it can be, a peer is dashed, so that a curve that it covers shows through.
+        index = kinds.setdefault(kind, len(kinds)) + (is_peer and not setting.variant)
+        styles[_wording.label(row)] = {
+            "color": "black" if is_peer else colors[bounds.index(setting.staleness)],
+            "linestyle": _DASHES[index % len(_DASHES)],
+            "linewidth": 1.4,
+            "zorder": 2 + is_peer,
+        }
     return styles
 
 
@@ -143,19 +168,32 @@ def _curve(axes: Axes, row: Row, goal: Goal, across: str, style: dict[str, Any])
     axes.fill_between(x, y.min(axis=0), y.max(axis=0), color=style["color"], alpha=0.15, lw=0)
 
 
+def _parts(outcome: Outcome) -> list[tuple[float, ...]]:
+    """Each rank's seconds, in the order of _PARTS."""
+    if not len(outcome.blocked_seconds):
+        return [(compute, 0, 0, library, slept) for compute, library, slept in outcome.ranks]
+    ranks = zip(outcome.ranks, outcome.blocked_seconds, strict=True)
+    return [
+        (compute, max(0, library - blocked), blocked, 0, slept)
+        for (compute, library, slept), blocked in ranks
+    ]
+
+
 def _rank_panel(axes: Axes, group: Group) -> None:
     for place, row in enumerate(group.rows):
-        timed = [outcome.ranks for outcome in row.finished if outcome.ranks]
+        timed = [_parts(outcome) for outcome in row.finished if outcome.ranks]
         if not timed:
-            axes.text(place, 0, " no finished run", rotation=90, ha="center", va="bottom")
+            lack = " not timed" if row.finished else " no finished run"
+            axes.text(place, 0, lack, rotation=90, ha="center", va="bottom")
             continue
         seconds = np.mean(timed, axis=0)
         width = 0.8 / len(seconds)
         x = place - 0.4 + width * (np.arange(len(seconds)) + 0.5)
         bottoms = seconds.cumsum(axis=1) - seconds
-        for part, color in enumerate(_PARTS.values()):
-            axes.bar(x, seconds[:, part], 0.86 * width, bottom=bottoms[:, part], color=color)
-    names = [literal(_wording.name(row.setting)) for row in group.rows]
+        for part, heights, bottom in zip(_PARTS, seconds.T, bottoms.T, strict=True):
+            if heights.any():
+                axes.bar(x, heights, 0.86 * width, bottom=bottom, color=_PARTS[part], label=part)
+    names = [literal(_wording.label(row)) for row in group.rows]
     axes.set_xticks(range(len(names)), names, rotation=30, ha="right", rotation_mode="anchor")
     axes.set(xlim=(-0.6, len(names) - 0.4), ylabel="seconds, a bar for each rank")
     axes.grid(axis="y")
@@ -163,7 +201,7 @@ def _rank_panel(axes: Axes, group: Group) -> None:
 
 def _staleness_panel(axes: Axes, group: Group) -> None:
     seen = {
-        _wording.name(row.setting): pairs
+        _wording.label(row): pairs
         for row in group.rows
         if (pairs := [p for run in row.finished for p in run.staleness_histogram.items() if p[1]])
     }

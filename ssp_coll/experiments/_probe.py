@@ -8,21 +8,50 @@ from __future__ import annotations
 import json
 import math
 import os
+import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ssp_coll._errors import UsageError
 from ssp_coll._runtime.stats import Stats
+from ssp_coll.experiments._machine import mpi_library
 from ssp_coll.experiments._straggler import Straggler
 
 ENVIRONMENT_VARIABLE = "SSP_SWEEP_RUN"
-LOG_VERSION = 1
+LOG_VERSION = 2
 _DIVERGED_GROWTH = 1e6
 
 
+class _Stopwatch:
+    """The time during which at least one call, of any thread, is under way."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # A finalizer or a signal's handler may call the library.
+        self._calls = 0
+        self._total = self._since = 0.0
+
+    def __enter__(self) -> None:
+        self._count(1)
+
+    def __exit__(self, *_: object) -> None:
+        self._count(-1)
+
+    def read(self) -> float:
+        self._count(0)
+        return self._total
+
+    def _count(self, change: int) -> None:
+        with self._lock:
+            now = time.perf_counter()
+            self._total += now - self._since if self._calls else 0.0
+            self._since, self._calls = now, self._calls + change
+
+
 class Probe:
-    """The log of this process in one run of a sweep."""
+    """The log of this process in one run of a sweep. Its times count from the first step."""
 
     def __init__(self, description: str) -> None:
         run = json.loads(description)
@@ -31,10 +60,12 @@ class Probe:
         self._straggler = Straggler.parse(run["straggler"]) if run["straggler"] else None
         self._metric: str | None = run["metric"]
         self._worse = -1 if run["maximize"] else 1
+        self._is_baseline: bool = run.get("baseline", False)
         self._diverged_at: float | None = None
         self._rank = self._size = self._clock = 0
         self._names_in_clock: set[str] = set()
-        self._started: float | None = None
+        self._in_library, self._meeting = _Stopwatch(), _Stopwatch()
+        self._at_start: dict[str, float] | None = None
         self._slept = 0.0
         self._lock = threading.Lock()
         path = f"{run['directory']}/{os.uname().nodename}-{os.getpid()}.jsonl"
@@ -47,6 +78,11 @@ class Probe:
                 fix="Put --out on a file system that every host shares.",
             ) from None
 
+    @contextmanager
+    def in_library(self, *, meeting: bool) -> Iterator[None]:
+        with self._in_library, self._meeting if meeting else self._in_library:
+            yield
+
     def before_call(self, name: str) -> None:
         """Sleeps as the straggler says if this call begins a clock.
 
@@ -54,8 +90,8 @@ class Probe:
         it uses, and a name that is used only now and then adds no sleep.
         """
         with self._lock:
-            if self._started is None:
-                self._started = time.perf_counter()
+            if self._at_start is None:
+                self._at_start = self._read_clocks()
             elif name not in self._names_in_clock:
                 self._names_in_clock.add(name)
                 return
@@ -70,17 +106,39 @@ class Probe:
             time.sleep(delay)
             self._slept += time.perf_counter() - fell_asleep
 
-    def report(self, name: str, stats: Stats) -> None:
+    def report(self, name: str, stats: Stats, *, synchronous: bool) -> None:
         """Logs the final statistics of one collective or table."""
-        histogram = {int(seen): int(calls) for seen, calls in stats.staleness_histogram.items()}
-        self._write("stats", name=name, blocked=stats.blocked_seconds, histogram=histogram)
+        self._write(
+            "stats",
+            name=name,
+            synchronous=synchronous,
+            blocked=stats.blocked_seconds,
+            histogram={int(seen): int(calls) for seen, calls in stats.staleness_histogram.items()},
+        )
 
-    def join(self, rank: int, size: int) -> None:
-        if not self._size:  # A later communicator may number the ranks in another way.
-            self._rank, self._size = rank, size
-            self._write("rank", rank=rank, format_version=LOG_VERSION)
+    def join(self, rank: int, size: int, transport: str) -> None:
+        if self._size:  # A later communicator may number the ranks in another way.
+            return
+        self._rank, self._size = rank, size
+        mpi = sys.modules.get("mpi4py.MPI")
+        uses_mpi = mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized()
+        self._write(
+            "rank",
+            format_version=LOG_VERSION,
+            rank=rank,
+            transport=transport,
+            mpi_library=mpi_library() if uses_mpi else "",
+            mpi_size=mpi.COMM_WORLD.size if mpi and uses_mpi else None,
+            cores=[f"{os.uname().nodename} {core}" for core in os.sched_getaffinity(0)],
+        )
 
     def record(self, values: dict[str, float]) -> None:
+        if self._is_baseline:  # It calls no collective of ours, so its records mark its steps.
+            if not self._size:
+                self.join(*_place_in_job(), transport="")
+            self.before_call(f"record {sorted(values)}")
+        if not values:
+            return
         self._write("record", values=values)
         self._metric = self._metric or next(iter(values))
         if self._metric not in values:
@@ -93,10 +151,31 @@ class Probe:
             self._write("diverged", cause=cause)
             raise SystemExit(f"The sweep stopped this run, which diverged: {cause}.")
 
+    def _read_clocks(self) -> dict[str, float]:
+        return {
+            "in_library": self._in_library.read(),
+            "meeting": self._meeting.read(),
+            "seconds": time.perf_counter(),
+        }
+
     def _write(self, event: str, **fields: Any) -> None:
-        seconds = 0.0 if self._started is None else time.perf_counter() - self._started
-        line = {"event": event, "clock": self._clock, "seconds": seconds, "slept": self._slept}
-        os.write(self._log, self._encode(line | fields).encode() + b"\n")
+        now = self._read_clocks()
+        times = {key: now[key] - start for key, start in (self._at_start or now).items()}
+        line = {"event": event, "clock": self._clock, "slept": self._slept, **times, **fields}
+        os.write(self._log, self._encode(line).encode() + b"\n")
+
+
+def _place_in_job() -> tuple[int, int]:
+    """This process's rank and the job's size, as the sweep's launchers tell them."""
+    for rank, size in (
+        ("SSP_RUN_RANK", "SSP_RUN_SIZE"),
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+        ("PMI_RANK", "PMI_SIZE"),
+        ("SLURM_PROCID", "SLURM_NTASKS"),
+    ):
+        if rank in os.environ and size in os.environ:
+            return int(os.environ[rank]), int(os.environ[size])
+    return 0, 1
 
 
 def from_environment() -> Probe:

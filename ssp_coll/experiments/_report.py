@@ -10,13 +10,13 @@ from pathlib import Path
 import jinja2
 import matplotlib
 
-from ssp_coll.experiments import _plots, _wording
+from ssp_coll.experiments import _plots, _verdict, _wording
 from ssp_coll.experiments._files import write_atomically
 from ssp_coll.experiments._store import PLOT_FORMATS, Store
 from ssp_coll.experiments._summary import Summary
 
 
-def write_report(store: Store, summary: Summary) -> Path:
+def write_report(store: Store, summary: Summary, notes: list[str]) -> Path:
     plots = {}
     with matplotlib.rc_context(_plots.STYLE):
         for name, figure in _plots.draw(summary):
@@ -30,7 +30,14 @@ def write_report(store: Store, summary: Summary) -> Path:
     environment.filters["setting"] = _show
     source = resources.files("ssp_coll.experiments").joinpath("report.html.j2").read_text("utf-8")
     page = environment.from_string(source).render(
-        store=store, summary=summary, goal=summary.goal, plots=plots, wording=_wording
+        store=store,
+        summary=summary,
+        goal=summary.goal,
+        notes=notes,
+        plots=plots,
+        metrics=_plots.other_metrics(summary),
+        wording=_wording,
+        verdict=_verdict,
     )
     path = store.directory / "report.html"
     write_atomically(path, page)

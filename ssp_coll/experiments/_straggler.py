@@ -21,7 +21,18 @@ class Straggler:
 
     @classmethod
     def parse(cls, spec: str) -> Straggler:
-        """Reads `random:PROB:MS`, `fixed:RANK:MS` or `rotate:MS`. `str` gives the text back."""
+        """Reads a straggler from the text that `str` gives back.
+
+        Args:
+            spec: `random:PROB:MS` for each rank with that probability, `fixed:RANK:MS` for one
+                rank, or `rotate:MS` for the ranks in turn. MS is the sleep in milliseconds.
+
+        Returns:
+            The straggler.
+
+        Raises:
+            UsageError: The text has another form, or a number is out of range.
+        """
         try:
             match spec.strip().split(":"):
                 case ["random", probability, ms]:
@@ -48,7 +59,14 @@ class Straggler:
         return straggler
 
     def check(self, size: int) -> None:
-        """Raises `UsageError` if the slow rank is not in a job of `size` ranks."""
+        """Checks that the straggler fits a job.
+
+        Args:
+            size: The number of ranks.
+
+        Raises:
+            UsageError: The slow rank is not one of them.
+        """
         if self._rank >= size:
             raise UsageError(
                 f"The straggler {self} names rank {self._rank}, but the last rank is {size - 1}",
@@ -57,7 +75,17 @@ class Straggler:
             )
 
     def delay(self, *, seed: int, rank: int, size: int, clock: int) -> float:
-        """Seconds that `rank` sleeps at `clock`. It depends on the arguments alone."""
+        """How long a rank is to sleep. It depends on the arguments alone.
+
+        Args:
+            seed: Chooses the random sleeps.
+            rank: The rank that asks.
+            size: The number of ranks.
+            clock: The number of the step.
+
+        Returns:
+            Seconds, which are 0 if the rank is not slow at this clock.
+        """
         if self._kind == "random":
             slow = _mix(_mix(_mix(int(seed)) + int(rank)) + int(clock)) < self._probability * 2**64
         elif self._kind == "fixed":

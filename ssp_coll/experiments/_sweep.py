@@ -17,6 +17,12 @@ from ssp_coll.experiments._files import write_atomically
 from ssp_coll.experiments._model import Goal, Outcome, Setting
 from ssp_coll.experiments._store import Key, Store, claim
 from ssp_coll.experiments._summary import Summary, judged_metric, summarize
+from ssp_coll.experiments._text import as_text
+
+_ONLY_WAITING = (
+    "The release that made these runs timed only the waiting, so the library's own work counts as "
+    "compute."
+)
 
 
 def run_sweep(
@@ -29,13 +35,23 @@ def run_sweep(
     parameters: Mapping[str, Any],
     goal: Goal,
 ) -> int:
-    """Calls `run(setting, seed)` for each pair, prints a table and writes the report into `out`.
+    """Makes the runs that `out` lacks, prints a table of all it holds, and writes the report there.
 
-    Runs that `out` already holds are kept and reported too; only failed ones are repeated.
-    `parameters` holds, as JSON values, everything else that affects results. If it differs from
-    what `out` was made with, `UsageError` is raised and nothing is touched.
+    Args:
+        settings: What to run.
+        seeds: Each setting runs once with each.
+        run: Called as `run(setting, seed)`. Of the runs in `out`, only failed ones are repeated.
+        out: The directory, which is made if need be.
+        title: The report's.
+        parameters: Everything else that affects results, as JSON values.
+        goal: How the runs are judged.
 
-    Returns an exit status: 1 if one of these runs failed, else 0. Diverging is not a failure.
+    Returns:
+        An exit status: 1 if one of these runs failed, else 0. Diverging is not a failure.
+
+    Raises:
+        UsageError: Nothing is asked for; or `out` cannot be written, is in use, or holds results
+            for other `parameters`; or runs would be added to those of another processor or release.
     """
     distinct = dict.fromkeys(settings)
     # Seeds are the outer loop, so that a machine's drift spreads over all settings alike.
@@ -48,8 +64,9 @@ def run_sweep(
         summary = summarize(store.runs, goal)
         store.save(summary.as_json())
         write_atomically(out / "results.csv", as_csv(store, summary))
-        print(f"\n{_wording.as_text(summary)}\n", flush=True)
-        print(_write_report(store, summary))
+        notes = [_ONLY_WAITING] if store.timed_only_waiting else []
+        print(f"\n{as_text(summary, notes)}\n", flush=True)
+        print(_write_report(store, summary, notes))
     return int(any(store.runs[key].status == "failed" for key in wanted))
 
 
@@ -65,7 +82,7 @@ def _run_missing(
             f"Keeping {_wording.counted(kept, 'run')} in {store.directory}; {len(missing)} to go."
         )
     if store.drift:
-        _tell(f"They were not made here: {'; '.join(store.drift)}.")
+        _tell(f"None can be added to them: {'; '.join(store.drift)}.")
     store.save()  # An unwritable directory shows now, and not after the first run.
     for number, (setting, seed) in enumerate(missing, 1):
         _tell(
@@ -77,7 +94,7 @@ def _run_missing(
         except KeyboardInterrupt:
             _tell(f"Finished runs are in {store.directory}. The same command resumes the sweep.")
             raise
-        store.runs[setting, seed] = outcome
+        store.add((setting, seed), outcome)
         store.save()
         if outcome.status != "ok":
             _tell(f"  {outcome.status}: {outcome.message}")
@@ -101,7 +118,7 @@ def divergence_advice(setting: Setting) -> str:
     return "Lower the step size: this run had no staleness to blame."
 
 
-def _write_report(store: Store, summary: Summary) -> str:
+def _write_report(store: Store, summary: Summary, notes: list[str]) -> str:
     if not all(map(importlib.util.find_spec, ("matplotlib", "jinja2"))):
         return (
             f"Wrote results.json and results.csv in {store.directory}. For the plots and the HTML "
@@ -109,7 +126,7 @@ def _write_report(store: Store, summary: Summary) -> str:
         )
     from ssp_coll.experiments._report import write_report
 
-    return f"Wrote {write_report(store, summary)}, with the results and plots beside it."
+    return f"Wrote {write_report(store, summary, notes)}, with the results and plots beside it."
 
 
 def _tell(line: str) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 
-from ssp_coll.experiments._model import Goal, Setting
+from ssp_coll.experiments._model import BASELINE_MODES, Goal, Setting
 from ssp_coll.experiments._summary import Group, Row, Spread, Summary, judged_figure
 
 NOTHING = "-"
+_RATIOS = {"collective_seconds": "collective_ratio", "blocked_seconds": "blocked_ratio"}
 
 
 def printable(text: str) -> str:
@@ -21,17 +22,27 @@ def counted(count: int, noun: str) -> str:
 
 def name(setting: Setting) -> str:
     """What tells a setting from the others of its group."""
-    if setting.mode == "mpi" and not setting.staleness:
-        return "mpi"
-    algorithm = "" if setting.algorithm == "auto" else f" {setting.algorithm}"
-    return f"{setting.mode}{algorithm} s={setting.staleness}"
+    words = [setting.mode]
+    if setting.staleness or setting.mode not in BASELINE_MODES:
+        words += [setting.algorithm] * (setting.algorithm != "auto") + [f"s={setting.staleness}"]
+    return " ".join([*words, *map("=".join, setting.variant)])
+
+
+def label(row: Row) -> str:
+    return f"{name(row.setting)} ({row.carrier})" if row.split else name(row.setting)
 
 
 def condition(setting: Setting) -> str:
     """What the settings of a group have in common."""
     straggler = f"straggler {setting.straggler}" if setting.straggler else "no straggler"
     latency = f", latency {setting.latency_ms:g} ms" if setting.latency_ms else ""
-    return f"{counted(setting.ranks, 'rank')}, {straggler}{latency}"
+    bandwidth = f", {setting.bandwidth_gbit:g} Gbit/s" if setting.bandwidth_gbit else ""
+    return f"{counted(setting.ranks, 'rank')}, {straggler}{latency}{bandwidth}"
+
+
+def heading(group: Group) -> str:
+    crowded = f", on only {counted(group.crowded_on, 'core')}" if group.crowded_on else ""
+    return condition(group.baseline.setting) + crowded
 
 
 def aim(summary: Summary) -> str:
@@ -47,81 +58,29 @@ def aim(summary: Summary) -> str:
 
 def table(group: Group, goal: Goal) -> list[list[str]]:
     """A header, then the cells of each setting."""
-    columns = {"seconds": "whole run (s)", "collective_seconds": "in collective (s)"}
+    figures = {"seconds": "whole run (s)", "speedup": "speed-up"}
     if goal.target is not None:
-        columns = {
+        figures = {
             "seconds_to_target": "to target (s)",
+            "speedup": "speed-up",
             "steps_to_target": f"{goal.step}s",
             "final": f"final {goal.metric}",
-        } | columns
-    columns["speedup"] = "speed-up"
-    body = [
-        [name(row.setting), *(_cell(row.spread(figure), figure) for figure in columns)]
-        for row in group.rows
-    ]
-    cells = [["setting", *columns.values()], *body]
-    notes = [_note(row, goal) for row in group.rows]
-    if any(notes):
-        for line, note in zip(cells, ["note", *notes], strict=True):
-            line.append(note)
-    return cells
+            "seconds": "whole run (s)",
+        }
+    figures |= {"collective_seconds": "in library (s)", "blocked_seconds": "of it blocked (s)"}
+    columns = [["setting", *map(label, group.rows)]]
+    for figure, title in figures.items():
+        columns.append([title, *(_cell(row, figure, group) for row in group.rows)])
+    if any(notes := [_note(row, goal) for row in group.rows]):
+        columns.append(["note", *notes])
+    return list(map(list, zip(*columns, strict=True)))
 
 
-def verdict(group: Group, goal: Goal) -> str:
-    judged = judged_figure(goal)
-    if not group.ranking:
-        if goal.target is None or not any(row.finished for row in group.rows):
-            return "No setting finished with every seed."
-        return "No setting reached the target with every seed. Train longer, or relax the target."
-    best, baseline = group.ranking[0], group.baseline
-    time = best.spread(judged)
-    assert time is not None
-    if time.mean == 0:
-        return "The target is met before training starts. Set a harder one."
-    does = "finishes" if goal.target is None else "reaches the target"
-    text = f"Best: {name(best.setting)} {does} in {_number(time.mean, 3)} s"
-    if best is not baseline and (speedup := best.spread("speedup")):
-        text += f", {speedup.mean:.2f} times as fast as {name(baseline.setting)}"
-    final, reference = best.spread("final"), baseline.spread("final")
-    if best is not baseline and final and reference:
-        text += (
-            f", and ends at {goal.metric} {_number(final.mean, 4)} "
-            f"against {_number(reference.mean, 4)}"
-        )
-    close = [
-        name(row.setting)
-        for row in group.ranking[1:]
-        if (other := row.spread(judged))
-        and other.mean - time.mean < (other.sd or 0) + (time.sd or 0)
-    ]
-    return f"{text}." + (f" Within the spread of it: {', '.join(close)}." if close else "")
-
-
-def troubles(group: Group) -> list[str]:
-    """What went wrong and what to change, once for each setting and message."""
-    seeds: dict[tuple[str, str, str], list[str]] = {}
-    for row in group.rows:
-        for seed, outcome in row.outcomes.items():
-            if outcome.status != "ok":
-                key = name(row.setting), outcome.status, outcome.message
-                seeds.setdefault(key, []).append(str(seed))
-    return [
-        f"{setting} {status} (seed {', '.join(which)}): {message}"
-        for (setting, status, message), which in seeds.items()
-    ]
-
-
-def as_text(summary: Summary) -> str:
-    lines = [aim(summary)]
-    for group in summary.groups:
-        cells = [[printable(cell) for cell in line] for line in table(group, summary.goal)]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines += ["", condition(group.baseline.setting)]
-        for first, *rest in cells:
-            padded = (cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True))
-            lines.append("  ".join([first.ljust(widths[0]), *padded]).rstrip())
-        lines += [*troubles(group), verdict(group, summary.goal)]
-    return "\n".join(map(printable, lines))
+def carriers(group: Group) -> list[str]:
+    """A line on what really carried each mode's data, if the runs have said."""
+    used = dict.fromkeys((row.setting.mode, str(row.carrier)) for row in group.rows)
+    phrases = [f"{mode} over {carrier}" for mode, carrier in used if carrier]
+    return [f"Ran {'; '.join(phrases)}."] if phrases else []
 
 
 def _note(row: Row, goal: Goal) -> str:
@@ -130,15 +89,22 @@ def _note(row: Row, goal: Goal) -> str:
         "diverged": row.count("diverged"),
         "failed": row.count("failed"),
         "missed the target": row.count("ok") - (succeeded.n if succeeded else 0),
+        "fell back": row.fell_back(goal),
     }
     return ", ".join(f"{n}/{len(row.outcomes)} {what}" for what, n in counts.items() if n)
 
 
-def _cell(spread: Spread | None, figure: str) -> str:
-    if spread is None:
+def _cell(row: Row, figure: str, group: Group) -> str:
+    if (spread := row.spread(figure)) is None:
         return NOTHING
+    if figure in _RATIOS and row is not group.baseline and (ratio := row.spread(_RATIOS[figure])):
+        return f"{_mean_and_sd(spread, figure)} ({ratio.mean:.0%})"
+    return _mean_and_sd(spread, figure)
+
+
+def _mean_and_sd(spread: Spread, figure: str) -> str:
     digits = 4 if figure == "final" else 3
-    mean = f"{spread.mean:.2f}" if figure == "speedup" else _number(spread.mean, digits)
+    mean = f"{spread.mean:.2f}" if figure == "speedup" else number(spread.mean, digits)
     if spread.sd is None:
         return mean
     if "e" in mean:
@@ -146,7 +112,7 @@ def _cell(spread: Spread | None, figure: str) -> str:
     return f"{mean} ± {spread.sd:.{len(mean.partition('.')[2])}f}"
 
 
-def _number(value: float, digits: int) -> str:
+def number(value: float, digits: int) -> str:
     if value == 0:
         return "0"
     exponent = math.floor(math.log10(abs(value)))

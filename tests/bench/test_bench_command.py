@@ -125,3 +125,14 @@ def test_each_verbs_switch_shows_in_the_work_per_call(bench):
 def test_bad_options_are_refused_once(tmp_path, flags, cause):
     complaint = ssp_run("bench", "-n", 2, *flags.split(), cwd=tmp_path, status=2).stderr
     assert complaint.count(cause) == 1 and "Traceback" not in complaint
+
+
+def test_more_ranks_than_cores_and_a_latency_are_stated(tmp_path):
+    def on_one_core():
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+
+    flags = "bench -n 2 --sizes 8 --rounds 1 --iters 2 --latency 5 --json b.json"
+    printed = ssp_run(*flags.split(), cwd=tmp_path, preexec_fn=on_one_core).stdout
+    assert "ranks outnumber cores" in printed and "delayed by 5 ms" in printed
+    (result,) = json.loads((tmp_path / "b.json").read_text())["rows"][0]["results"].values()
+    assert result["time_us"] > 2500

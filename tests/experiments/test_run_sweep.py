@@ -61,7 +61,7 @@ def test_figures_are_paired_by_seed_against_mpi(sweep, no_plots, tmp_path, capsy
     means = [stale[name]["mean"] for name in ("steps_to_target", "final", "collective_seconds")]
     assert means == [2, 0.0625, 3]
     row = csv_rows(tmp_path)[-1]
-    assert (row["speedup"], row["parameter.lr"], row["format_version"]) == ("3.0", "0.1", "1")
+    assert (row["speedup"], row["parameter.lr"], row["format_version"]) == ("3.0", "0.1", "2")
     assert row["machine.cpu"] == results(tmp_path)["machine"]["cpu"]
     printed = capsys.readouterr().out
     assert "Best: ssp s=4 reaches the target in 5.00 s, 3.50 times as fast as mpi" in printed
@@ -149,7 +149,7 @@ def test_a_sweep_in_which_all_failed_does_not_block_the_corrected_one(sweep, no_
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("results.json", '{"format": "ssp-coll sweep", "format_version": 2}'),
+        ("results.json", '{"format": "ssp-coll sweep", "format_version": 3}'),
         ("results.json", "[1, 2"),
         ("report.html", "mine"),
     ],

@@ -59,7 +59,7 @@ def test_a_step_sleeps_once_however_many_names_it_uses(tmp_path, monkeypatch):
     monkeypatch.setattr("time.sleep", slept.append)
     run = {"seed": 5, "straggler": "random:0.5:7", "metric": None, "maximize": False}
     probe = Probe(json.dumps(run | {"directory": str(tmp_path)}))
-    probe.join(1, 2)
+    probe.join(1, 2, "shm")
     for clock in range(1, 41):
         slept.clear()
         for name in ["first layer", "second layer"] + ["loss"] * (clock % 10 == 0):
@@ -78,17 +78,90 @@ def test_records_stats_and_stragglers_reach_the_results(script, sweep, tmp_path)
             record(accuracy=s)
     """)
     printed = sweep("--staleness 0,3 --straggler fixed:1:20 --target 0.7").stdout
-    assert "Target: loss ≤ 0.7" in printed and "Best: ssp s=" in printed
+    assert "Target: loss ≤ 0.7" in printed and "One seed cannot tell" in printed
     for run, s in zip(runs(tmp_path), (0, 3), strict=True):
         curve = [(point["step"], point["value"]) for point in run["curves"]["loss"]]
         assert curve == [(t, pytest.approx(1 / t + 0.5)) for t in range(1, 11)]
         assert run["curves"]["accuracy"][0]["value"] == s
+        assert (run["transport"], run["cores"]) == ("shm", len(os.sched_getaffinity(0)))
         assert sum(run["staleness_histogram"].values()) == 2 * 2 * 10
         assert max(map(int, run["staleness_histogram"])) <= s
         fast, slow = run["ranks"]
         assert fast["straggler_seconds"] == 0 and fast["collective_seconds"] > 0
         assert run["seconds"] >= slow["straggler_seconds"] >= 0.2
     assert not list((tmp_path / "out").glob(".*"))
+
+
+def test_the_librarys_work_and_waits_are_not_the_scripts_compute(script, sweep, tmp_path):
+    script("""
+        import numpy
+        x, spent = numpy.ones(1 << 21), 0.0
+        calls = [lambda: weak_allreduce(x, "x", out=x)] * 8 + [comm.barrier, comm.close]
+        for call in calls:
+            time.sleep(0.3 if comm.rank and call not in calls[:8] else 0)
+            began = time.perf_counter()
+            call()
+            spent += time.perf_counter() - began
+        print("spent", comm.rank, spent, file=sys.stderr)
+    """)
+    printed = sweep("--staleness 0").stderr
+    (run,) = runs(tmp_path)
+    library, blocked = run["ranks"][0]["collective_seconds"], run["blocked_seconds"][0]
+    assert 0.3 < blocked < library <= float(printed.partition("spent 0")[2].split()[0])
+    assert run["ranks"][0]["compute_seconds"] < 0.3 and run["ranks"][1]["compute_seconds"] >= 0.6
+
+
+def test_the_histogram_leaves_out_synchronous_names_beside_stale_ones(script, sweep, tmp_path):
+    script('for _ in range(5): step(), weak_allreduce(1.0, "loss")')
+    sweep("--staleness 0,2")
+    assert [sum(run["staleness_histogram"].values()) for run in runs(tmp_path)] == [20, 10]
+
+
+def test_an_axis_of_the_users_own(script, sweep, tmp_path):
+    script("step(), record(loss=float(sys.argv[3]))")
+    words = "sweep -n 2 --seeds 1 --out out --staleness 0 --vary lr=0.5,0.25 train.py 0 --lr {lr}"
+    assert "ssp s=0 lr=0.25" in ssp_run(*words.split(), cwd=tmp_path).stdout
+    found = [(r["setting"]["variant"], r["curves"]["loss"][0]["value"]) for r in runs(tmp_path)]
+    assert found == [({"lr": "0.5"}, 0.5), ({"lr": "0.25"}, 0.25)]
+    assert "0 to go" in ssp_run(*words.split(), cwd=tmp_path).stderr
+
+
+BASELINES = {
+    "torch": """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        def total(x):
+            dist.all_reduce(x := torch.tensor(x))
+            return x
+    """,
+    "mpi4py": """
+        from mpi4py import MPI
+        total = MPI.COMM_WORLD.allreduce
+    """,
+}
+
+
+@pytest.mark.parametrize(
+    ("library", "flags", "status"),
+    [("torch", "", 0), ("mpi4py", "--launcher mpiexec", 0), ("mpi4py", "", 1)],
+)
+def test_a_baseline_meets_the_same_sleeps(script, tmp_path, library, flags, status):
+    pytest.importorskip(library)
+    script("for t in range(1, 6): record(loss=step() / t)")
+    loop = "import ssp_coll\nfor t in range(1, 6): ssp_coll.record(loss=total(1.0) / t)"
+    (tmp_path / "peer.py").write_text(textwrap.dedent(BASELINES[library]) + loop)
+    words = f"-n 2 --seeds 1 --out out --staleness 0 --straggler fixed:1:50 {flags} --baseline"
+    done = ssp_run("sweep", *words.split(), "peer.py", "train.py", 0, cwd=tmp_path, status=status)
+    if status:
+        assert "MPI saw 1 of the 2 ranks" in done.stdout
+        return
+    peer, ours = runs(tmp_path)
+    assert (peer["setting"]["mode"], bool(peer["mpi_library"])) == ("baseline", library == "mpi4py")
+    for run in (peer, ours):
+        curve = [(point["step"], point["value"]) for point in run["curves"]["loss"]]
+        assert curve == [(t, pytest.approx(2 / t)) for t in range(1, 6)]
+        assert run["seconds"] >= 0.25
+    assert "\nbaseline " in done.stdout
 
 
 def test_latency_delays_every_synchronous_step(script, sweep, tmp_path):
@@ -146,6 +219,13 @@ def test_ctrl_c_keeps_finished_runs_and_an_edit_is_noticed(script, sweep, tmp_pa
         ("train.py", "do not hold {staleness}"),
         ("absent.py {staleness}", "no script absent.py"),
         ("--straggler fixed:2:1 train.py {staleness}", "last rank is 1"),
+        ("--vary lr=1,2 train.py {staleness}", "do not hold {lr}"),
+        ("--vary lr train.py {staleness}", "not a name and its values"),
+        ("--vary seed=1 train.py {staleness}", "an option of its own"),
+        ("--baseline torchrun train.py {staleness}", "no script torchrun"),
+        ("--baseline train.py --latency 1 train.py {staleness}", "unfair lead"),
+        ("--bandwidth 0 train.py {staleness}", "from 0.001 to 1000"),
+        ("--bandwidth nan train.py {staleness}", "from 0.001 to 1000"),
         ("--staleness 0,x train.py {staleness}", "'x' is not a valid"),
     ],
 )

@@ -88,8 +88,10 @@ def test_a_sweep_is_reported_again_with_the_same_figures(run, name):
     assert_keeps_fields(f"{name}/results.json", today)
     rows = read_csv(STORED / name / "results.csv")
     rows = [row | {"format_version": str(today["format_version"])} for row in rows]
-    assert within(rows, read_csv(f"{name}/results.csv")) == rows
-    assert "node0" in Path(name, "report.html").read_text()
+    rows_today = read_csv(f"{name}/results.csv")
+    assert within(rows, rows_today) == rows and list(rows[0])[:18] == list(rows_today[0])[:18]
+    page = Path(name, "report.html").read_text()
+    assert "node0" in page and ("timed only the waiting" in page) == (name == "sweep")
 
 
 @pytest.mark.parametrize("name", SWEEPS)

@@ -8,9 +8,10 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from ssp_coll.experiments import Goal, Outcome, Point, RankTime, Setting, run_sweep
+from ssp_coll.experiments import Goal, Outcome, Point, RankTime, Setting, launch_setting, run_sweep
 from ssp_coll.launch import LaunchOptions
 from ssp_mf._dataset import Dataset
 from ssp_mf._job import Job
@@ -21,7 +22,10 @@ _METRIC = "test RMSE"
 _PROGRESS_LINES = 4
 
 
-def _outcome(result: Result) -> Outcome:
+def _outcome(result: Result, setting: Setting) -> Outcome:
+    # MPI does not say what it chose, but under a limit it has been kept to TCP.
+    mpi_transport = "tcp" if setting.bandwidth_gbit else ""
+    transports = {mpi_transport if rank.mpi_library else rank.transport for rank in result.ranks}
     return Outcome(
         status=result.status,
         message=result.message,
@@ -32,7 +36,18 @@ def _outcome(result: Result) -> Outcome:
             for rank in result.ranks
         ],
         staleness_histogram=result.staleness_histogram,
+        blocked_seconds=[r.blocked_seconds for r in result.ranks if r.blocked_seconds is not None],
+        transport="+".join(sorted({part for name in transports for part in name.split("+")})),
+        mpi_library=result.ranks[0].mpi_library if result.ranks else "",
+        cores=len({(rank.host, core) for rank in result.ranks for core in rank.cores}),
     )
+
+
+def _varied(job: Job, setting: Setting) -> Job:
+    for name, text in setting.variant:
+        changes = {name.replace("-", "_"): json.loads(text)}
+        job = replace(job, **changes, adaptive=job.adaptive and name != "lr")
+    return job
 
 
 def _parameters(data: Dataset, job: Job, options: LaunchOptions) -> dict[str, object]:
@@ -78,7 +93,7 @@ def compare(
 
     def run(setting: Setting, seed: int) -> Outcome:
         job = replace(
-            base,
+            _varied(base, setting),
             ranks=setting.ranks,
             sync=setting.mode,
             algorithm=setting.algorithm,
@@ -86,7 +101,8 @@ def compare(
             straggler=str(setting.straggler) if setting.straggler else None,
             seed=seed,
         )
-        return _outcome(Run(data, job, replace(options, ranks=job.ranks), scratch, show).execute())
+        launch = partial(launch_setting, setting)
+        return _outcome(Run(data, job, options, scratch, show, launch=launch).execute(), setting)
 
     if options.dry_run:
         for setting in settings:

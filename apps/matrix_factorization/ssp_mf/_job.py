@@ -78,6 +78,9 @@ class RankReport:
     evaluation_seconds: float
     peak_memory_bytes: int
     transport: str
+    mpi_library: str
+    host: str
+    cores: list[int]
     algorithm: str
     staleness_histogram: dict[str, int]
 

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ STALENESS = click.IntRange(0, 10_000)
 POSITIVE = click.IntRange(min=1)
 SEED = click.IntRange(min=0)
 FILE = click.Path(dir_okay=False, path_type=Path)
+VARIABLE = ("lr", "reg", "factors", "clocks-per-epoch")
 STRAGGLERS = "random:PROB:MS, fixed:RANK:MS or rotate:MS"
 
 
@@ -40,6 +42,21 @@ def _finite(_ctx: click.Context, _param: click.Parameter, value: float | None) -
     if value is not None and not math.isfinite(value):
         raise click.BadParameter(f"{value} is not a finite number.")
     return value
+
+
+def variants(
+    ctx: click.Context, _param: click.Parameter, given: tuple[str, ...]
+) -> list[tuple[tuple[str, str], ...]]:
+    """Every combination of the lists of `--vary`, whose values their own options have checked."""
+    options = {param.opts[0].removeprefix("--"): param for param in ctx.command.params}
+    axes: dict[str, list[tuple[str, str]]] = {}
+    for text in given:
+        name, _, listed = text.partition("=")
+        if name not in VARIABLE:
+            raise click.BadParameter(f"{name!r} is not one of {', '.join(VARIABLE)}.")
+        values = (options[name].process_value(ctx, part.strip()) for part in listed.split(","))
+        axes.setdefault(name, []).extend((name, str(value)) for value in values)
+    return list(product(*axes.values()))
 
 
 def _columns(ctx: click.Context, _param: click.Parameter, text: str | None) -> tuple[str, ...]:

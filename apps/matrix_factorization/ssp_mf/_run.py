@@ -63,6 +63,7 @@ class Run:
     on_epoch: Callable[[Epoch], None]
     resumed: Model | None = None
     checkpoint: Path | None = None
+    launch: Callable[..., int] = launch
 
     def execute(self) -> Result:
         """A signal that stopped the ranks also stops this process, and so a sweep."""
@@ -78,7 +79,8 @@ class Run:
                 follower = pool.submit(self._follow, ended)
                 try:
                     argv = ["-m", "ssp_mf._worker", str(path)]
-                    status = launch(argv, self.options, needs_mpi=self.job.sync.startswith("mpi"))
+                    needs_mpi = self.job.sync.startswith("mpi")
+                    status = self.launch(argv, self.options, needs_mpi=needs_mpi)
                 finally:
                     ended.set()
                 follower.result()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 import time
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from ssp_coll import SspError
 from ssp_coll.experiments import Straggler
+from ssp_coll.experiments._machine import mpi_library
 from ssp_mf._devices import Cpu, Device, Gpu, State
 from ssp_mf._exchange import Exchange, Stopwatch, connect
 from ssp_mf._job import Job, JobFolder, Progress, RankReport, peak_memory_bytes
@@ -102,6 +104,9 @@ class _Trainer:
             evaluation_seconds=self.evaluating.seconds,
             peak_memory_bytes=peak_memory_bytes(),
             transport=exchange.transport,
+            mpi_library=mpi_library() if job.sync.startswith("mpi") else "",
+            host=os.uname().nodename,
+            cores=sorted(os.sched_getaffinity(0)),
             algorithm=exchange.algorithm,
             staleness_histogram={str(staleness): seen[staleness] for staleness in sorted(seen)},
         )

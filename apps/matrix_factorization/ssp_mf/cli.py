@@ -5,13 +5,16 @@ from __future__ import annotations
 import importlib.util
 import sys
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from ssp_coll import UsageError
+from ssp_coll._common.settings import load_settings
 from ssp_coll.experiments import Setting, Straggler
+from ssp_coll.experiments._launch import latency_refusal
 from ssp_coll.launch import LaunchOptions, launch_options
 from ssp_mf._files import check_outputs, replacing
 from ssp_mf._options import (
@@ -22,10 +25,12 @@ from ssp_mf._options import (
     SEED,
     STALENESS,
     STRAGGLERS,
+    VARIABLE,
     Training,
     columns_option,
     list_option,
     training_options,
+    variants,
 )
 
 if TYPE_CHECKING:
@@ -34,6 +39,7 @@ if TYPE_CHECKING:
 
 _EXTRA = ("pyarrow", "scipy", "mpi4py")
 
+_RATE = click.types.convert_type(lambda text: None if text == "none" else float(text))
 _model_option = click.option(
     "--model", type=FILE, required=True, help="A file from `mf train --save`."
 )
@@ -149,6 +155,15 @@ def train(
 @list_option("--staleness", STALENESS, "0,2,8", "For every mode but mpi.")
 @list_option("--algorithm", ALGORITHMS, "auto", "For ssp.")
 @list_option("--straggler", click.STRING, "none", f"Each is none, {STRAGGLERS}.")
+@list_option("--latency", click.FLOAT, "0", "Milliseconds added to each delivery. Not with MPI.")
+@list_option("--bandwidth", _RATE, "none", "Gbit/s of a private network that all ranks share.")
+@click.option(
+    "--vary",
+    multiple=True,
+    metavar="NAME=LIST",
+    callback=variants,
+    help=f"Values for one of {', '.join(VARIABLE)}. May be repeated.",
+)
 @list_option("--rank-counts", POSITIVE, "", "Numbers of ranks to run beside -n.")
 @click.option("--seeds", type=POSITIVE, metavar="N", default=1, help="Runs of each setting.")
 @click.option("--target", type=float, help="The RMSE to reach. [default: 1% above MPI's last]")
@@ -164,6 +179,9 @@ def compare(
     staleness: list[int],
     algorithm: list[str],
     straggler: list[str],
+    latency: list[float],
+    bandwidth: list[float | None],
+    vary: list[tuple[tuple[str, str], ...]],
     rank_counts: list[int],
     seeds: int,
     target: float | None,
@@ -172,11 +190,25 @@ def compare(
     """Find the mode and staleness that reach a target error soonest."""
     from ssp_mf import _compare
 
+    if any(mode.startswith("mpi") for mode in sync):
+        if any(latency):
+            raise latency_refusal("MPI")
+        if load_settings().latency_ms:
+            click.echo("Note: SSP_LATENCY_MS delays ssp and table, but not MPI.", err=True)
+    rank_counts = sorted({launch_options.ranks, *rank_counts})
     settings = [
-        Setting(ranks=ranks, mode=mode, algorithm=plan, staleness=bound, straggler=_straggler(spec))
-        for ranks in sorted({launch_options.ranks, *rank_counts})
-        for spec in straggler
-        for mode in sync
+        Setting(
+            ranks=ranks,
+            mode=mode,
+            algorithm=plan,
+            staleness=bound,
+            straggler=_straggler(spec),
+            latency_ms=ms,
+            bandwidth_gbit=gbit,
+            variant=variant,
+        )
+        for ranks, gbit, ms, spec in product(rank_counts, bandwidth, latency, straggler)
+        for mode, variant in product(sync, vary)
         for plan in (algorithm if mode == "ssp" else ["auto"])
         for bound in ([0] if mode == "mpi" else staleness)
     ]

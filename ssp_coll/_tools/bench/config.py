@@ -41,6 +41,7 @@ class Config:
     idle: bool
     json: str | None
     plot: str | None
+    bandwidth_gbit: float | None = None
 
     @property
     def paced(self) -> bool:

@@ -15,6 +15,7 @@ from ssp_coll._tools.bench.config import Config
 from ssp_coll._tools.bench.contenders import Contender
 from ssp_coll._tools.bench.values import Array
 from ssp_coll._tools.bench.world import World
+from ssp_coll.experiments._machine import mpi_library
 
 
 class Mpi(Contender):
@@ -108,8 +109,7 @@ def join_mpi(world: World) -> str:
             code="E111",
             fix="Use the launcher of the MPI that mpi4py loads, or give --peers none.",
         )
-    vendor, version = MPI.get_vendor()
-    return f"{vendor} {'.'.join(map(str, version))}"
+    return mpi_library()
 
 
 def join_gloo(world: World) -> str:

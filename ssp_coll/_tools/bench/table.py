@@ -38,6 +38,12 @@ def header(config: Config, report: Json) -> list[str]:
         f"transport {report['transport']}, staleness {config.staleness}, "
         f"delivery {config.delivery}, form {config.forms[0]}, median of {config.rounds} rounds",
     ]
+    if report["crowded"]:
+        lines.append("ranks outnumber cores, which most hurts what spins as it waits, like MPI")
+    if config.bandwidth_gbit:
+        lines.append(f"all ranks share an emulated network of {config.bandwidth_gbit:g} Gbit/s")
+    if report["latency_ms"]:
+        lines.append(f"our deliveries, and no peer's, are delayed by {report['latency_ms']:g} ms")
     if report["gpus"]:
         lines.append(
             f"arrays are on {report['gpus'][0]['name']}, and their path follows the algorithm; "

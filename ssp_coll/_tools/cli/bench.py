@@ -22,8 +22,8 @@ from ssp_coll._launchers.mpiexec import find_mpiexec
 from ssp_coll._plans import ALGORITHMS
 from ssp_coll._tools.bench.config import FORMS, PEERS, Config, numpy_dtype, parse_size
 from ssp_coll._tools.cli.lists import comma_list
-from ssp_coll.experiments import Straggler
-from ssp_coll.launch import LaunchOptions, launch, launch_options
+from ssp_coll.experiments import Setting, Straggler, launch_setting
+from ssp_coll.launch import LaunchOptions, launch_options
 
 _DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128", "int32", "int64"]
 _NCCL_NAMES = {"half": "float16", "float": "float32", "double": "float64", "avg": "mean"}
@@ -67,6 +67,8 @@ def _option(names: str, kind: Any, default: Any, text: str, metavar: str | None 
 )
 @_option("--compute", click.FloatRange(0, 3_600_000), 0.0, "A sleep before every call.", "MS")
 @_option("--straggler", Straggler.parse, None, "random:PROB:MS, fixed:RANK:MS, rotate:MS.", "SPEC")
+@_option("--latency", click.FloatRange(0, 3_600_000), 0.0, "Delays delivery. No peer runs.", "MS")
+@_option("--bandwidth", float, None, "Of a private network that all ranks share.", "GBIT")
 @_option("--seed", int, 0, "Of the straggler.", "N")
 @_option("--iters", _POSITIVE, None, "Calls in a turn. Default: 20 ms, or 200 with sleeps.", "N")
 @_option("-w --warmup_iters warmup", _POSITIVE, 2, "Untimed calls at each size.", "N")
@@ -86,6 +88,9 @@ def bench(launch_options: LaunchOptions, **given: Any) -> None:
         if given[name] is not None
     }
     load_settings({**os.environ, **switches})  # Refuses a bad value once, and not on every rank.
+    network = Setting(
+        ranks=launch_options.ranks, latency_ms=given["latency"], bandwidth_gbit=given["bandwidth"]
+    )
     config = _configure(given, launch_options)
     argv = ["-m", "ssp_coll._tools.bench.worker", json.dumps(vars(config))]
     needs_mpi = any(peer.startswith("mpi") for peer in config.peers)
@@ -94,7 +99,11 @@ def bench(launch_options: LaunchOptions, **given: Any) -> None:
         local = choose_launcher(launch_options, os.environ, needs_mpi=False) is Local
         if local:
             cuda.require_gpu()
-    sys.exit(launch(argv, launch_options, needs_mpi=needs_mpi, env=switches, tag_stdout=False))
+    sys.exit(
+        launch_setting(
+            network, argv, launch_options, needs_mpi=needs_mpi, env=switches, tag_stdout=False
+        )
+    )
 
 
 def _configure(given: dict[str, Any], options: LaunchOptions) -> Config:
@@ -123,6 +132,7 @@ def _configure(given: dict[str, Any], options: LaunchOptions) -> Config:
         peers=_peers(given, dtype, options),
         straggler=straggler and str(straggler),
         compute_ms=given["compute"],
+        bandwidth_gbit=given["bandwidth"],
         check=bool(given["check"]),
         json=_writable(given["json"]),
         plot=_writable(plot),
@@ -144,23 +154,24 @@ def _sizes(given: dict[str, Any], itemsize: int) -> list[int]:
 
 def _peers(given: dict[str, Any], dtype: str, options: LaunchOptions) -> list[str]:
     asked: list[str] = given["peers"]
-    staleness, device = given["staleness"], given["device"]
     if asked == ["none"]:
         return []
     if asked == ["auto"]:
-        useful = [peer for peer in PEERS if staleness or peer != "mpi-pipelined"]
-        return [peer for peer in useful if not _obstacle(peer, dtype, device, options)]
+        useful = [peer for peer in PEERS if given["staleness"] or peer != "mpi-pipelined"]
+        return [peer for peer in useful if not _obstacle(peer, dtype, given, options)]
     for peer in asked:
         if peer not in PEERS:
             raise _refusal(f"--peers {peer} cannot be part of a list", "Give it alone.")
-        if obstacle := _obstacle(peer, dtype, device, options):
+        if obstacle := _obstacle(peer, dtype, given, options):
             raise _refusal(f"The peer {peer} cannot run", obstacle)
     return asked
 
 
-def _obstacle(peer: str, dtype: str, device: str, options: LaunchOptions) -> str | None:
+def _obstacle(peer: str, dtype: str, given: dict[str, Any], options: LaunchOptions) -> str | None:
     """What to change so that the peer can run, if anything."""
-    if device != "cpu":
+    if given["latency"]:
+        return "Leave out --latency, which delays only ssp-coll. --bandwidth slows all alike."
+    if given["device"] != "cpu":
         return "Use --device cpu: the peers are timed on host arrays only."
     lacks = ("bfloat16", "complex64", "complex128") if peer == "gloo" else ("float16", "bfloat16")
     if dtype in lacks:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import importlib.machinery
+import shlex
 import sys
+from collections.abc import Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -17,8 +19,22 @@ from ssp_coll._errors import UsageError
 from ssp_coll._plans import ALGORITHMS
 from ssp_coll._tools.cli.lists import comma_list
 from ssp_coll.experiments import Goal, Setting, Straggler, run_sweep
-from ssp_coll.experiments._script import fill_in, run_script
-from ssp_coll.launch import LaunchOptions, launch, launch_options
+from ssp_coll.experiments._launch import latency_refusal
+from ssp_coll.experiments._script import Scripts
+from ssp_coll.launch import LaunchOptions, launch_options
+
+_Axis = tuple[str, list[str]]
+_PLACEHOLDERS = ("staleness", "algorithm", "seed")
+
+
+def _axis(text: str) -> _Axis:
+    name, _, listed = text.partition("=")
+    values = comma_list(str)(listed)
+    if not name.replace("-", "_").isidentifier() or not all(values):
+        raise ValueError(f"{text!r} is not a name and its values, such as lr=0.1,0.03")
+    if name in _PLACEHOLDERS:
+        raise ValueError(f"{{{name}}} has an option of its own")
+    return name, values
 
 
 @click.command(context_settings={"allow_interspersed_args": False, "show_default": True})
@@ -45,6 +61,25 @@ from ssp_coll.launch import LaunchOptions, launch, launch_options
     "--latency",
     type=comma_list(click.FloatRange(min=0)),
     help="Milliseconds by which delivery is delayed.",
+)
+@click.option(
+    "--bandwidth",
+    type=comma_list(lambda rate: None if rate == "none" else float(rate)),
+    default="none",
+    help="Gbit/s of a private network that all ranks share, or none.",
+)
+@click.option(
+    "--vary",
+    type=_axis,
+    multiple=True,
+    metavar="NAME=LIST",
+    help="Values for {NAME}, such as lr=0.1,0.03. May be repeated.",
+)
+@click.option(
+    "--baseline",
+    type=shlex.split,
+    metavar="'SCRIPT ARGS'",
+    help="Another script, such as one for DDP, that the settings are compared with.",
 )
 @click.option(
     "--seeds",
@@ -74,6 +109,9 @@ def sweep(
     algorithm: list[str],
     straggler: list[Straggler | None],
     latency: list[float] | None,
+    bandwidth: list[float | None],
+    vary: tuple[_Axis, ...],
+    baseline: list[str] | None,
     seeds: int,
     out: Path | None,
     as_module: bool,
@@ -86,37 +124,47 @@ def sweep(
     Runs SCRIPT for every combination of the lists, with {staleness}, {algorithm} and {seed}
     replaced in ARGS, and reports on what it logs with ssp_coll.record(loss=...).
     """
-    for name, values, default in (("staleness", staleness, 0), ("algorithm", algorithm, "auto")):
-        if values != [default] and not any(f"{{{name}}}" in word for word in args):
-            raise UsageError(
-                f"The script's arguments do not hold {{{name}}}, so it would never get the values",
-                code="E107",
-                fix=f"Add it where the script takes its {name}, as in `--{name} {{{name}}}`.",
-            )
-    environment = load_settings()
     command = ["-m", script, *args] if as_module else [script, *args]
+    axes = dict(vary)
+    if len(axes) < len(vary):
+        raise click.BadParameter("give each name once, with all its values.", param_hint="--vary")
+    for name, values, default in (("staleness", staleness, 0), ("algorithm", algorithm, "auto")):
+        if values != [default]:
+            _require_placeholder(name, args)
+    for name in axes:
+        _require_placeholder(name, args)
+    environment = load_settings()
+    latency = latency or [environment.latency_ms]
+    if baseline and any(latency):
+        raise latency_refusal("the baseline")
     transport = launch_options.transport
     parameters = {
         "command": command,
-        "script_sha256": _digest(script, as_module),
+        "script_sha256": _digest(command),
         "transport": environment.transport if transport == "auto" else transport,
         "hosts": launch_options.hosts or launch_options.hostfile,
         "topology": launch_options.topology or environment.topology,
     }
-    settings = [
-        Setting(ranks=launch_options.ranks, algorithm=a, staleness=s, straggler=g, latency_ms=ms)
-        for ms, g, a, s in product(
-            latency or [environment.latency_ms], straggler, algorithm, staleness
-        )
+    contenders: list[dict[str, Any]] = [
+        {"algorithm": plan, "staleness": bound, "variant": variant}
+        for variant, plan, bound in product(_variants(axes, args), algorithm, staleness)
     ]
+    if baseline:
+        parameters |= {"baseline": baseline, "baseline_sha256": _digest(baseline)}
+        contenders[:0] = [{"mode": "baseline", "variant": v} for v in _variants(axes, baseline)]
+    settings = [
+        Setting(ranks=launch_options.ranks, straggler=g, latency_ms=ms, bandwidth_gbit=b, **rest)
+        for b, ms, g, rest in product(bandwidth, latency, straggler, contenders)
+    ]
+    scripts = Scripts(command, baseline or (), launch_options)
     if launch_options.dry_run:
         for seed, setting in product(range(seeds), settings):
-            launch(fill_in(command, setting, seed), launch_options)
+            scripts.launch(setting, seed, {})
         return
     name = script if as_module else Path(script).stem
     out = out or Path("ssp-results", name)
     goal = Goal(**goal_options)
-    run = partial(run_script, command, launch_options, out, goal)
+    run = partial(scripts.run, out, goal)
     title = f"Staleness sweep of {name}"
     sys.exit(
         run_sweep(
@@ -125,13 +173,34 @@ def sweep(
     )
 
 
-def _digest(script: str, as_module: bool) -> str | None:
+def _holds(words: Sequence[str], name: str) -> bool:
+    return any(f"{{{name}}}" in word for word in words)
+
+
+def _require_placeholder(name: str, args: Sequence[str]) -> None:
+    if not _holds(args, name):
+        raise UsageError(
+            f"The script's arguments do not hold {{{name}}}, so it would never get the values",
+            code="E107",
+            fix=f"Add it where the script takes its {name}, as in `--{name} {{{name}}}`.",
+        )
+
+
+def _variants(axes: dict[str, list[str]], words: Sequence[str]) -> list[object]:
+    """Every combination of the axes whose placeholders are in `words`."""
+    used = ([(name, value) for value in axes[name]] for name in axes if _holds(words, name))
+    return list(product(*used))
+
+
+def _digest(command: Sequence[str]) -> str | None:
     """Tells an edited script from the one that earlier results came from."""
+    script = command[0]
     path: str | None = script
-    if as_module:
-        path = _module_file(script)
+    if script == "-m" and command[1:]:
+        path = _module_file(command[1])
     elif not Path(script).exists():
-        raise UsageError(f"There is no script {script}", code="E107", fix="Check the path.")
+        fix = "Give the path of a Python script. The sweep starts the interpreter and the ranks."
+        raise UsageError(f"There is no script {script}", code="E107", fix=fix)
     if path is None or not Path(path).is_file():
         return None
     return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]

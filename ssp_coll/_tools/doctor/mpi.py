@@ -8,8 +8,8 @@ import shutil
 import sys
 from collections.abc import Iterator
 
+from ssp_coll._common.programs import run_program
 from ssp_coll._launchers.mpiexec import find_mpiexec
-from ssp_coll._tools.doctor.programs import run_program
 from ssp_coll._tools.doctor.report import Finding
 
 _ASK_LIBRARY = (

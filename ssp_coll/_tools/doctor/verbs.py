@@ -16,9 +16,9 @@ from rdma import _fabric
 from rdma.device_choice import Rail, Seat
 from rdma.verbs import VerbsUnavailable, open_transport, place_rank
 from rdma.verbs_options import VerbsOptions
+from ssp_coll._common.programs import run_program
 from ssp_coll._errors import SspError
 from ssp_coll._tools.doctor.pairs import PairTester
-from ssp_coll._tools.doctor.programs import run_program
 from ssp_coll._tools.doctor.report import Finding
 
 PYVERBS_PROBE = Path(__file__).with_name("pyverbs_probe.py")

@@ -7,8 +7,8 @@ import subprocess
 _PATIENCE_SECONDS = 60
 
 
-def run_program(*command: str) -> tuple[bool, str]:
-    """Whether it succeeded, and its output or else the last line of its complaint."""
+def run_program(*command: str, complaint_lines: int = 1) -> tuple[bool, str]:
+    """Whether it succeeded, and its output or else the last lines of its complaint."""
     try:
         done = subprocess.run(
             command,
@@ -23,4 +23,5 @@ def run_program(*command: str) -> tuple[bool, str]:
         return False, str(error)
     if done.returncode == 0:
         return True, done.stdout.strip()
-    return False, done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+    complaint = " ".join(done.stderr.strip().splitlines()[-complaint_lines:])
+    return False, complaint or f"exit status {done.returncode}"
