@@ -127,6 +127,8 @@ class Hub:
 
 
 class Spoke:
+    """Any other rank on the host: it gives the hub its descriptors, and gets everyone else's."""
+
     def __init__(self, rank: int, members: Sequence[int], timeout: float) -> None:
         self._rank = rank
         self._missing = set(members) - {rank}

@@ -115,7 +115,8 @@ class _Probe:
                 if kind == "notice":
                     self._unheard.discard(peer)
                 elif not self._failure:
-                    self._failure = peer if peer >= 0 else min(self._relays), data.decode()
+                    reason = data.decode(errors="replace")
+                    self._failure = peer if peer >= 0 else min(self._relays), reason
             router.flush()
             mail = self._collect_mail()
             if mail or self._failure or not self._unheard:

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+import logging
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from rdma.devices import Gid, NumaNode, PciLocation, PKey, Port
 from rdma.verbs_options import VerbsOptions
+
+log = logging.getLogger("ssp_coll.rdma")
+
+_ReadPKeys = Callable[[Port], Iterable[PKey]]
 
 
 class VerbsUnavailable(Exception):
@@ -80,31 +85,35 @@ def choose_gid(port: Port, gid_index: int | None = None) -> Gid:
     )
 
 
-def choose_pkey(port: Port, table: Iterable[PKey], options: VerbsOptions) -> PKey | None:
+def _choose_pkey(table: Iterable[PKey], wanted: int | None) -> PKey | None:
     """The first full membership, or else a limited one. None if the named partition has neither."""
-    if port.link_layer != "InfiniBand" or port.state != "ACTIVE":
-        return PKey()
     limited = None
     for pkey in table:
-        if options.pkey is None or pkey.partition == PKey(value=options.pkey).partition:
+        if wanted is None or pkey.partition == PKey(value=wanted).partition:
             if pkey.is_full_member:
                 return pkey
             limited = limited or pkey
-    return limited or (PKey() if options.pkey is None else None)
+    return limited or (PKey() if wanted is None else None)
 
 
 def choose_rails(
     ports: Sequence[Port], nodes: Mapping[int, NumaNode], options: VerbsOptions, seat: Seat
 ) -> list[Rail]:
-    return list_choices(ports, nodes, options, seat)[0].rails
+    """The first choice, whatever its partition."""
+    return list_choices(ports, nodes, replace(options, pkey=None), seat, lambda _: ())[0].rails
 
 
 def list_choices(
-    ports: Sequence[Port], nodes: Mapping[int, NumaNode], options: VerbsOptions, seat: Seat
+    ports: Sequence[Port],
+    nodes: Mapping[int, NumaNode],
+    options: VerbsOptions,
+    seat: Seat,
+    read_pkeys: _ReadPKeys,
 ) -> list[Choice]:
     """In the order of trying: a port on each named device, or else two choices on each network.
 
-    Those are this rank's nearest port, and then the same port for all ranks of the host.
+    Those are this rank's nearest port, and then the same port for all ranks of the host. The
+    two may be alike: hosts go through their lists in step.
     """
     if not ports:
         raise VerbsUnavailable("this host has no RDMA device", has_device=False)
@@ -115,31 +124,42 @@ def list_choices(
             raise VerbsUnavailable(reason, has_device=True)
     if options.devices:
         groups = ([port for port in ports if port.device == name] for name in options.devices)
-        best = (_networks(_usable(group, options))[0] for group in groups)
+        best = (_networks(_usable(group, options, read_pkeys))[0] for group in groups)
         return [Choice([_nearest(rails, nodes, seat) for rails in best], "SSP_IB_DEVICE names it")]
     # The network comes before distance: a near management port does not reach the other ranks.
-    networks, choices = _networks(_usable(list(ports), options)), []
+    networks, choices = _networks(_usable(list(ports), options, read_pkeys)), []
     for number, rails in enumerate(networks, 1):
-        among = f"of {len(rails)} ports on network {number} of {len(networks)}, the fastest first"
-        nearest = f"it is the nearest to this rank's {'GPU' if seat.gpu else 'processors'} {among}"
+        network = f"network {number} of {len(networks)} in order of merit"
+        if len(rails) == 1:
+            choices += [Choice(rails, f"it is the only port on {network}")] * 2
+            continue
+        nearest = f"it is nearest to this rank's {'GPU' if seat.gpu else 'processors'} on {network}"
         choices.append(Choice([_nearest(rails, nodes, seat)], nearest))
-        choices.append(Choice(rails[:1], f"it is the first {among}"))
+        choices.append(Choice(rails[:1], f"it is the first port on {network}"))
     return choices
 
 
-def _usable(ports: list[Port], options: VerbsOptions) -> list[Rail]:
+def _usable(ports: list[Port], options: VerbsOptions, read_pkeys: _ReadPKeys) -> list[Rail]:
     listed = ", ".join(map(str, ports))
     if not (admitted := [port for port in ports if options.admits(port.device, port.number)]):
         reason = f"SSP_IB_HCA is {options.port_filter!r}, which leaves none of {listed}"
         raise VerbsUnavailable(reason, has_device=True)
     allowed = [port for port in admitted if options.port in (None, port.number)]
-    problems = [port_problem(port, options.gid_index) for port in allowed]
-    if all(problems):
+    rails, problems = [], []
+    for port in allowed:
+        if problem := port_problem(port, options.gid_index):
+            problems.append(problem)
+        elif pkey := _choose_pkey(read_pkeys(port), options.pkey):
+            rails.append(Rail(port, choose_gid(port, options.gid_index), pkey))
+        else:
+            problems.append(f"{port} is not in partition {options.pkey:#06x}: correct SSP_IB_PKEY")
+    if not rails:
         listed = ", ".join(map(str, admitted))
         reason = "; ".join(problems) or f"SSP_IB_PORT is {options.port}, but there is only {listed}"
         raise VerbsUnavailable(reason, has_device=True)
-    usable = [port for port, problem in zip(allowed, problems, strict=True) if not problem]
-    return [Rail(port, choose_gid(port, options.gid_index)) for port in usable]
+    for problem in problems:
+        log.debug("passed over: %s", problem)
+    return rails
 
 
 def _networks(rails: list[Rail]) -> list[list[Rail]]:

@@ -63,6 +63,7 @@ class PciLocation:
     numa_node: int | None = None
 
     def shared_bridges(self, other: PciLocation) -> int:
+        """Counts the host bridge too, so two devices under one switch share more than one."""
         count = 0
         for mine, theirs in zip(self.pci_path, other.pci_path, strict=False):
             if mine != theirs:

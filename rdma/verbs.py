@@ -6,12 +6,13 @@ import logging
 import os
 import resource
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import rdma
 from rdma import _fabric, devices
-from rdma.device_choice import Choice, Rail, Seat, VerbsUnavailable, choose_pkey, list_choices
+from rdma.device_choice import Choice, Rail, Seat, VerbsUnavailable, list_choices
 from rdma.verbs_options import VerbsOptions
 
 __all__ = ["OpenVerbs", "Placement", "VerbsUnavailable", "open_transport", "place_rank"]
@@ -48,15 +49,8 @@ def list_placements(
 ) -> list[Placement]:
     """The best first. Raises VerbsUnavailable if no port can serve."""
     nodes, ports = devices.read_numa_nodes(sysfs), devices.read_ports(sysfs)
-    pkeys = {port: choose_pkey(port, devices.read_pkeys(port, sysfs), options) for port in ports}
-    members = [port for port in ports if pkeys[port]]
-    if ports and not members:
-        reason = f"no port is in partition {options.pkey:#06x}: correct SSP_IB_PKEY"
-        raise VerbsUnavailable(reason, has_device=True)
-    return [
-        _place(choice, pkeys, nodes, seat, options.numa_bind)
-        for choice in list_choices(members, nodes, options, seat)
-    ]
+    choices = list_choices(ports, nodes, options, seat, partial(devices.read_pkeys, sysfs=sysfs))
+    return [_place(choice, nodes, seat, options.numa_bind) for choice in choices]
 
 
 def place_rank(options: VerbsOptions, seat: Seat, sysfs: Path = devices.SYSFS) -> Placement:
@@ -94,13 +88,9 @@ def open_placement(
 
 
 def _place(
-    choice: Choice,
-    pkeys: Mapping[devices.Port, devices.PKey | None],
-    nodes: Mapping[int, devices.NumaNode],
-    seat: Seat,
-    numa_bind: bool,
+    choice: Choice, nodes: Mapping[int, devices.NumaNode], seat: Seat, numa_bind: bool
 ) -> Placement:
-    rails = [replace(rail, pkey=pkeys[rail.port] or rail.pkey) for rail in choice.rails]
+    rails = choice.rails
     home, *other_homes = {rail.port.location.numa_node for rail in rails}
     if numa_bind and len(nodes) > 1 and home is not None and home in nodes and not other_homes:
         cpus = nodes[home].cpus.intersection(seat.cpus)

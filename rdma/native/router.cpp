@@ -155,7 +155,7 @@ void Router::flush() {
 }
 
 void Router::flush_sockets() {
-  for (SocketLink* socket_link : sockets_.unflushed) socket_link->flush();
+  for (SocketLink* link : sockets_.unflushed) link->flush();
   sockets_.unflushed.clear();
   setup_queued_ = false;
 }
@@ -197,14 +197,14 @@ bool Router::serve_descriptors(Receiver& receiver, bool sockets_only) {
 }
 
 void Router::serve_socket(int peer, uint32_t events, Receiver& receiver) {
-  SocketLink& socket_link = *peers_[peer].socket_link;
-  if (socket_link.socket() < 0) return;
-  if (events & EPOLLOUT) socket_link.send();
+  SocketLink& link = *peers_[peer].socket_link;
+  if (link.socket() < 0) return;
+  if (events & EPOLLOUT) link.send();
   if (events == EPOLLOUT) return;
   Delivery delivery(*this, peer, receiver);
   std::optional<std::string> end;
   try {
-    end = socket_link.receive(delivery);
+    end = link.receive(delivery);
   } catch (const std::runtime_error& error) {
     end = error.what();
     receiver.on_fault(peer, *end);
@@ -215,15 +215,14 @@ void Router::serve_socket(int peer, uint32_t events, Receiver& receiver) {
 void Router::look_for_cut_links(Receiver& receiver) {
   liveness_.acknowledge();
   for (int peer = 0; peer < size(); ++peer) {
-    const auto& socket_link = peers_[peer].socket_link;
-    if (!socket_link || socket_link->socket() < 0) continue;
-    const std::string reason = liveness_.diagnose(socket_link->socket());
+    if (peers_[peer].socket() < 0) continue;
+    const std::string reason = liveness_.diagnose(peers_[peer].socket());
     if (reason.empty()) continue;
     for (uint64_t before = ~sockets_.bytes_received; before != sockets_.bytes_received;) {
       before = sockets_.bytes_received;
       serve_socket(peer, EPOLLIN, receiver);
     }
-    if (socket_link->socket() >= 0) disconnect(peer, reason, receiver);
+    if (peers_[peer].socket() >= 0) disconnect(peer, reason, receiver);
   }
 }
 
@@ -255,8 +254,7 @@ void Router::set_timeout(double seconds) {
   if (!is_open()) return;
   liveness_.set_timeout(seconds);
   for (const Peer& peer : peers_) {
-    if (peer.socket_link && peer.socket_link->socket() >= 0)
-      liveness_.watch(peer.socket_link->socket());
+    if (peer.socket() >= 0) liveness_.watch(peer.socket());
   }
   if (verbs_) verbs_->set_timeout(seconds);
 }

@@ -45,6 +45,8 @@ class Router final : public Fabric {
   struct Peer {
     std::unique_ptr<SocketLink> socket_link;
     Transport* transport = nullptr;  // null on tcp
+
+    int socket() const { return socket_link ? socket_link->socket() : -1; }
   };
 
   bool is_open() const { return !closed_ && !birthplace_.forked(); }

@@ -1,7 +1,9 @@
 """Links that flap, and networks that do not reach, on a cable between two Soft-RoCE devices."""
 
 import logging
+import os
 import random
+import threading
 import time
 from dataclasses import replace
 
@@ -12,15 +14,18 @@ import rdma.verbs
 from fabric_ranks import PATIENCE, run
 from rdma import TransportError
 from rdma.verbs_options import VerbsOptions
+from ssp_coll import init, weak_allreduce
+from support.manual_job import rank_environments
 
 pytestmark = pytest.mark.verbs
 
 
 def connect(me, cable, timeout=PATIENCE, **options):
-    """The first queue pairs give up within half a second, whatever `timeout` is."""
-    me.connect("verbs", timeout=1, verbs=VerbsOptions((cable.devices[me.rank],), **options))
+    """The first queue pairs give up within a second, whatever `timeout` is."""
+    me.connect("verbs", timeout=4, verbs=VerbsOptions((cable.devices[me.rank],), **options))
     me.mailbox, me.keys = me.shared_region(1 << 20)
     link = me.fabric.link(me.peer)
+    greet(me, link)
     me.fabric.set_timeout(timeout)
     return link
 
@@ -64,7 +69,6 @@ def test_every_write_and_notice_arrives_once_and_in_order_across_a_flap(cable, i
 
     def body(me):
         link = connect(me, cable, inline=inline)
-        greet(me, link)
         for index, (offset, data) in enumerate(messages(me.rank)):
             source = me.fabric.allocate(len(data), len(data), me.peers)
             memoryview(source)[:] = data
@@ -87,7 +91,6 @@ def test_every_write_and_notice_arrives_once_and_in_order_across_a_flap(cable, i
 def test_what_arrived_but_was_not_acknowledged_is_not_written_again(cable):
     def body(me):
         link = connect(me, cable)
-        greet(me, link)
         mailbox = np.frombuffer(me.mailbox, np.uint8)
         on_rank_0(me, cable.drop_packets, True, "a")
         if me.rank == 0:
@@ -112,7 +115,6 @@ def test_an_address_that_comes_back_at_another_gid_index_is_found(cable):
 
     def body(me):
         link = connect(me, cable)
-        greet(me, link)
         on_rank_0(me, cable.set_address, "a", False)
         link.notify(b"sent without an address")
         await_a_failed_connect(me)
@@ -131,8 +133,8 @@ def test_a_first_connection_is_tried_again_when_the_peer_cannot_be_resolved(cabl
     cable.forget_neighbours()
 
     def body(me):
-        link = connect(me, cable)
-        link.notify(b"early")
+        me.connect("verbs", verbs=VerbsOptions((cable.devices[me.rank],)))
+        me.fabric.link(me.peer).notify(b"early")
         await_a_failed_connect(me)
         on_rank_0(me, cable.drop_packets, False)
         assert me.receive("notice") == b"early"
@@ -141,16 +143,32 @@ def test_a_first_connection_is_tried_again_when_the_peer_cannot_be_resolved(cabl
     run(2, body)
 
 
-def test_a_link_that_stays_down_fails_after_half_the_timeout(cable):
+def test_a_collective_sleeps_through_a_flap_and_stays_exact(cable):
+    environments = rank_environments(2)
+
     def body(me):
-        link = connect(me, cable)
-        greet(me, link)
-        me.fabric.set_timeout(4)
+        os.environ.update(environments[me.rank], SSP_IB_DEVICE=cable.devices[me.rank])
+        me.barrier()
+        with init(transport="verbs", timeout=28) as comm:  # tries a packet for 3.8 s
+            for call in range(6):
+                if (me.rank, call) == (0, 3):
+                    cable.drop_packets(True)
+                    threading.Timer(5, cable.drop_packets, [False]).start()
+                x = np.arange(40_000) * call
+                assert (weak_allreduce(x, "x") == 2 * x).all()
+            return comm._counters()["verbs.reconnections"]
+
+    assert all(run(2, body))
+
+
+def test_a_link_that_stays_down_fails_after_half_the_latest_timeout(cable):
+    def body(me):
+        link = connect(me, cable, timeout=7)
         on_rank_0(me, cable.drop_packets, True)
         began = time.monotonic()
         link.notify(b"lost")
         assert b"path" in me.receive("fault")
-        assert time.monotonic() - began > 1.5
+        assert time.monotonic() - began > 3.2
         me.swap()
 
     run(2, body)

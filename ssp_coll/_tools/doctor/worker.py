@@ -13,6 +13,7 @@ from pathlib import Path
 import rdma
 from rdma.fabric import connect
 from ssp_coll import _bootstrap
+from ssp_coll._common.log import show_log
 from ssp_coll._common.settings import Settings, load_settings
 from ssp_coll._errors import SspError
 from ssp_coll._tools.doctor.host import examine_host
@@ -55,6 +56,8 @@ def _test_links(job: _bootstrap.Job, settings: Settings) -> tuple[list[LinkResul
 def examine_job() -> Report | None:
     """The report, on rank 0."""
     settings = load_settings()
+    if settings.log:
+        show_log(settings.log)
     job = _bootstrap.join(None, timeout=settings.timeout or _JOIN_SECONDS, settings=settings)
     job.timeout = max(job.timeout, _JOIN_SECONDS)  # examining a broken host takes a while
     hosts = job.allgather(examine_host(settings) if job.local_rank == 0 else None)
