@@ -139,7 +139,7 @@ class Allreduce(Channel):
         program: Sequence[Segment],
         spec: Spec,
         shape: Sequence[int],
-        gpu: tuple[int, Sequence[int], GpuDirect] | None,
+        gpu: tuple[int, Sequence[int], GpuDirect, bool] | None,
         /,
     ) -> None: ...
     def begin(self, x: int, out: int, result: object, blocking: bool, /) -> Refusal: ...

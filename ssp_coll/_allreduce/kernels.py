@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from ssp_coll import _engine
 from ssp_coll._allreduce.signature import wire_dtype
@@ -25,12 +24,8 @@ def source(dtype: str, op: str, delivery: str) -> str:
     return definitions + Path(__file__).with_name("kernels.cu").read_text()
 
 
-class Kernel(NamedTuple):
-    ptr: int
-
-
 @cache
-def load(code: str, gpu: int) -> tuple[Kernel, ...]:
+def load(code: str, gpu: int) -> tuple[int, ...]:
     """The driver's handles of the kernels, which stay loaded for good."""
     began = time.monotonic()
     architecture = _engine.gpus()[gpu]["architecture"]
@@ -38,4 +33,4 @@ def load(code: str, gpu: int) -> tuple[Kernel, ...]:
     handles = _engine.load_kernels(gpu, image, NAMES)
     seconds = time.monotonic() - began
     log.debug("compiled kernels for GPU %d (sm_%d) in %.2f s", gpu, architecture, seconds)
-    return tuple(map(Kernel, handles))
+    return tuple(handles)

@@ -6,7 +6,7 @@ import json
 import math
 import warnings
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -97,6 +97,7 @@ class AllreduceState(Collective):
         """Whether the program has opened the name, and not just a flush."""
         self._context = context
         self._device: Device = HOST
+        self._path_logged = False
         if not follow_first_call:
             self._open(kind)
         session.names.add(self)
@@ -146,12 +147,20 @@ class AllreduceState(Collective):
             channel.fast_dtype = self._storage
         return channel
 
-    def _gpu_options(self, gpu: int) -> tuple[int, list[int], _engine.GpuDirect]:
+    def _gpu_options(self, gpu: int) -> tuple[int, tuple[int, ...], _engine.GpuDirect, bool]:
+        from rdma.devices import PciDistance
         from ssp_coll._allreduce import kernels
 
         code = kernels.source(self.signature.dtype, self.signature.op, self.signature.delivery)
-        handles = [function.ptr for function in kernels.load(code, gpu)]
-        return gpu, handles, _engine.GpuDirect[self.session.settings.gpudirect]
+        direct = _engine.GpuDirect[self.session.settings.gpudirect]
+        distance = self.session.gpu_distance(_engine.gpus()[gpu]["pci"])
+        return gpu, kernels.load(code, gpu), direct, distance not in (None, PciDistance.SWITCH)
+
+    def _log_path(self, gpu: int, finish: Callable[[], Any]) -> Any:
+        """The paths are known only once the peers have opened the name too."""
+        log.info("%s is on GPU %d: %s", self.label, gpu, self.stats().gpu_path)
+        self._path_logged = True
+        return finish()
 
     @classmethod
     def adopt(
@@ -171,9 +180,11 @@ class AllreduceState(Collective):
         self.check_usable()
         given = view_argument(x, "x", self.signature, self.label)
         channel = self.channel if self.is_open else self._open(given.kind)
-        device = self._device
+        device = self._device = given.kind.own_view_of(self._device)
         source = device.plain(given.array)
         target, finish = self._prepare_result(given.kind, out)
+        if isinstance(device, Gpu) and not self._path_logged:
+            finish = partial(self._log_path, device.index, finish)
         if 0 < abs(device.address(source) - device.address(target)) < source.nbytes:
             source = device.copy(source)
         device.finish()
@@ -281,9 +292,10 @@ class AllreduceState(Collective):
         given = None if out is None else view_argument(out, "out", self.signature, self.label)
         if given and self.channel.owns(given.kind.device.address(given.array)):
             raise UsageError("An array from buffer() cannot be out", fix="Pass an ordinary array.")
-        if given and self._device.is_plain(given.array):
+        device = (given.kind if given else kind).own_view_of(self._device)
+        if given and device.is_plain(given.array):
             return given.array, lambda _kept=given.array: out
-        fresh = self._device.empty(self.signature.shape, self._storage)
+        fresh = device.empty(self.signature.shape, self._storage)
 
         def finish() -> Any:
             if not given:

@@ -89,7 +89,7 @@ def take_gpu(local_rank: int, wants_nic: bool) -> str | None:
         return None
     found = report()
     if not (gpus := found["gpus"]):
-        log.debug("takes no GPU: %s", found["problem"])
+        log.info("takes no GPU: %s", found["problem"])
         return None
     index, reason = chosen_gpu(gpus), "the program has chosen it"
     if index is None:
@@ -98,5 +98,5 @@ def take_gpu(local_rank: int, wants_nic: bool) -> str | None:
         if cupy:
             cupy.cuda.Device(index).use()
     pci: str = gpus[index]["pci"]
-    log.debug("takes GPU %d (%s at %s), since %s", index, gpus[index]["name"], pci, reason)
+    log.info("takes GPU %d (%s at %s), since %s", index, gpus[index]["name"], pci, reason)
     return pci

@@ -45,7 +45,7 @@ class Kind:
 
     def own_view_of(self, device: Device) -> Device:
         """`device` as this kind's library sees it, so that results are in that library's memory."""
-        if not isinstance(device, Gpu):
+        if device is HOST or not isinstance(device, Gpu):  # The first test is the quicker.
             return device
         if self.form == "torch" and cuda.torch_for_cuda():
             return TorchGpu(device.index)

@@ -111,6 +111,7 @@ class Session:
         self.transport = connection.label
         if self.observer:
             self.observer.join(job.rank, job.size, self.transport)
+        self.gpu_distance = connection.gpu_distance
         self.meetings = Meetings(self.driver, self.peers)
         self.blocked_threads = BlockedThreads(self.driver)
         waiting = "yields, as ranks outnumber cores" if crowded else "spins, then sleeps"

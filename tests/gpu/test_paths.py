@@ -1,5 +1,6 @@
 """Which path the data takes, on the double of the CUDA driver."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -8,11 +9,16 @@ import numpy as np
 import pytest
 
 import ssp_coll
+from rdma.devices import PciDistance
+from rdma.fabric import Connection
 from support.ranks import Job
 
 
-def reduce_on_gpus(rank, transport, on_host=()):
-    """The sum of two calls, the path, and this rank's GPU."""
+def reduce_on_gpus(rank, transport, on_host=(), options=("", ""), nic=None):
+    """The sum of two calls, the path, and this rank's GPU. `options` are by rank."""
+    os.environ["CUDA_DOUBLE"] += f" {options[rank]}"
+    if nic:
+        Connection.gpu_distance = lambda *_: nic
     import cupy
 
     ssp_coll.init(transport=transport, timeout=60)
@@ -40,7 +46,7 @@ def paths(transport, **kwargs):
     [
         ("", "shm", "CUDA IPC"),
         ("gpus=2", "shm", "CUDA IPC"),
-        ("gpus=2 no-peer-access", "shm", "because the ranks' GPUs have no peer access"),
+        ("gpus=2 no-peer-access", "shm", "because one rank's GPU cannot reach the other's"),
         ("no-ipc", "shm", "because CUDA IPC is not available"),
         ("no-ipc no-pin", "shm", "because CUDA IPC is not available"),
         ("", "tcp", "because the transport is tcp"),
@@ -60,6 +66,46 @@ def test_stats_name_the_path(cuda_double, options, transport, path):
     described, gpus = paths(transport)
     assert all(path in text for text in described), described
     assert gpus == ((0, 1) if "gpus=2" in options else (0, 0))
+
+
+@pytest.mark.parametrize(
+    ("options", "path"),
+    [
+        (("", "first=1"), "CUDA IPC"),
+        (("isolated", "isolated first=1"), "staged"),
+        (("", "isolated first=1"), "staged"),
+    ],
+)
+def test_ranks_that_cannot_see_each_others_gpu(cuda_double, options, path):
+    cuda_double()
+    described, _ = paths("shm", options=options)
+    assert all(text.startswith(path) for text in described), described
+
+
+@pytest.mark.verbs
+@pytest.mark.parametrize(
+    ("nic", "setting", "path"),
+    [
+        (PciDistance.SWITCH, "auto", "GPUDirect RDMA"),
+        (PciDistance.CPU, "auto", "staged through host memory, because the GPU and the NIC share"),
+        (PciDistance.NODES, "require", "GPUDirect RDMA"),
+    ],
+)
+def test_gpudirect_stops_at_a_shared_switch(cuda_double, monkeypatch, nic, setting, path):
+    cuda_double("dmabuf")
+    monkeypatch.setenv("SSP_GPUDIRECT", setting)
+    described, _ = paths("verbs", nic=nic)
+    assert all(text.startswith(path) for text in described), described
+
+
+def test_the_log_names_the_gpu_and_the_path(cuda_double, monkeypatch):
+    cuda_double("gpus=2")
+    monkeypatch.setenv("SSP_LOG", "info")
+    with Job(2, join=False) as job:
+        job.run(reduce_on_gpus, "tcp")
+        log = job.output(1)
+    assert "takes GPU 1 (Test double at 0000:f1:00.0), since the program has chosen none" in log
+    assert "'s0' is on GPU 1: staged through host memory, because the transport is tcp" in log
 
 
 @pytest.mark.verbs

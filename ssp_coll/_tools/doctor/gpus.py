@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rdma.device_choice import Seat, VerbsUnavailable, choose_rails
-from rdma.devices import NumaNode, Port, read_pci_location, read_text
+from rdma.devices import NumaNode, PciDistance, Port, read_pci_location, read_text
 from ssp_coll._arrays import cuda
 from ssp_coll._common.settings import Settings
 from ssp_coll._tools.doctor.report import Finding, Status
@@ -47,7 +47,9 @@ def _check_cuda(cuda: dict[str, Any], gpudirect: str) -> Finding:
     if cuda["problem"]:
         fix = "check nvidia-smi, CUDA_VISIBLE_DEVICES and the GPUs that the job was given"
         return Finding("cuda", "warning", cuda["problem"], fix, cuda)
-    path = "host memory, as SSP_GPUDIRECT is off" if gpudirect == "off" else "CUDA IPC"
+    path = (
+        "host memory, as SSP_GPUDIRECT is off" if gpudirect == "off" else "CUDA IPC, where it works"
+    )
     summary = f"visible GPUs: {len(cuda['gpus'])}; within a host their data goes through {path}"
     return Finding("cuda", "ok", summary, facts=cuda)
 
@@ -62,12 +64,18 @@ def _describe_gpu(address: str, nearest: Port | None, root: Path) -> Finding:
     facts = {"pci": address, "numa_node": location.numa_node, "device": nearest and nearest.device}
     if not nearest:
         return Finding("gpu", "ok", summary, facts=facts)
-    if location.shared_bridges(nearest.location) > 1:  # the first is the host bridge
+    distance = location.farthest([nearest.location])
+    if distance is None:
+        return Finding("gpu", "ok", f"{summary}, uses {nearest}", facts=facts)
+    if distance is PciDistance.SWITCH:
         return Finding("gpu", "ok", f"{summary}, shares a PCIe switch with {nearest}", facts=facts)
-    if location.numa_node == nearest.location.numa_node:
-        return Finding("gpu", "ok", f"{summary}, reaches {nearest} through the CPU", facts=facts)
+    staged = "so GPUDirect is used only with SSP_GPUDIRECT=require"
+    if distance is PciDistance.CPU:
+        summary += f", reaches {nearest} through the CPU, {staged}"
+        return Finding("gpu", "ok", summary, facts=facts)
     fix = "bring up a port on this GPU's node, or use the GPUs that have one"
-    return Finding("gpu", "warning", f"{summary}, reaches {nearest} on another node", fix, facts)
+    summary += f", reaches {nearest} on another node, {staged}"
+    return Finding("gpu", "warning", summary, fix, facts)
 
 
 def _check_gpudirect(setting: str, has_device: bool, exports_dma_buf: bool, root: Path) -> Finding:

@@ -31,7 +31,7 @@ std::unique_ptr<cuda::GpuMemory> make_gpu_memory(rdma::Fabric& fabric, const Blu
 
 std::unique_ptr<Arithmetic> make_arithmetic(rdma::Fabric& fabric, const Blueprint& blueprint,
                                             const Layout& layout, const cuda::GpuMemory* memory) {
-  if (memory) return std::make_unique<cuda::GpuArithmetic>(memory->gpu(), blueprint.gpu->kernels);
+  if (memory) return std::make_unique<cuda::GpuArithmetic>(memory->queue(), blueprint.gpu->kernels);
   const bool uses_socket = std::any_of(layout.neighbours.begin(), layout.neighbours.end(),
                                        [&](int peer) { return is_on(fabric, peer, "tcp"); });
   // Above staleness 0 a value leaves whole, long after its first piece was written.
@@ -72,16 +72,6 @@ Allreduce::Allreduce(Engine& engine, Identity identity, const Blueprint& bluepri
   stats_.memory_bytes = gpu_ ? gpu_->bytes() : layout_.committed;
 }
 
-void Allreduce::let_go_of_input() {
-  call_.x = nullptr;
-  if (gpu_) gpu_->gpu()->try_finish();
-}
-
-void Allreduce::let_go_of_output() {
-  call_.out = nullptr;
-  if (gpu_) gpu_->gpu()->try_finish();
-}
-
 void Allreduce::let_go_of_peers() {
   if (gpu_) gpu_->let_go_of_peers();
 }
@@ -89,6 +79,7 @@ void Allreduce::let_go_of_peers() {
 void Allreduce::close() {
   Channel::close();
   if (!gpu_) return;
+  drain_gpu();
   if (engine_.closed()) gpu_->keep_slots_if_mapped(engine_.control());
   engine_.discard(std::move(gpu_));
 }
@@ -146,8 +137,7 @@ void Allreduce::segment_finished() {
   if (--segments_to_finish_ == 0) on_segments_finished();
 }
 
-void Allreduce::finish_call() {
-  if (gpu_) gpu_->gpu()->finish();
+void Allreduce::complete_call() {
   call_.active = false;
   // No data moves before the handshake, so whoever came last to that held up the first call.
   if (stats_.calls == 1 && round_ == 0 && last_to_open_ >= 0) call_.cause = last_to_open_;
@@ -170,6 +160,7 @@ void Allreduce::finish_call() {
 }
 
 void Allreduce::on_end() {
+  if (call_.active && call_.out) drain_gpu();  // The call counts as finished from here on.
   let_go_of_output();
   if (!call_.active) begin_flush(nullptr, false);
 }
@@ -236,14 +227,16 @@ void Allreduce::send_value(int reader, ValueNotice& notice, size_t source, size_
   notice.at.offset = arrival_offset(reader, {source, mailbox, 0});
   const size_t skipped = begin * wire_size_;
   const size_t bytes = notice.contributors > 0 ? notice.extent * wire_size_ - skipped : 0;
-  if (gpu_) gpu_->publish(reader, source + skipped, bytes);
-  send(reader, notice, urgent, {source + skipped, mailbox + skipped, bytes});
+  const Payload payload{source + skipped, mailbox + skipped, bytes};
+  if (!gpu_) return send(reader, notice, urgent, payload);
+  gpu_->publish(reader, payload.source, bytes);
+  send_after_gpu(reader, notice, urgent, payload);
 }
 
 void Allreduce::send_credit(int sender, uint32_t segment, uint64_t released) {
+  ValueNotice credit{{0, NoticeKind::credit}, segment, 0, 0, released, -1, 0, {}};
   // The kernels that read the released values may not have run yet.
-  if (gpu_) gpu_->gpu()->finish();
-  send(sender, ValueNotice{{0, NoticeKind::credit}, segment, 0, 0, released, -1, 0, {}}, false);
+  gpu_ ? send_after_gpu(sender, credit, false) : send(sender, credit, false);
 }
 
 size_t Allreduce::admit_value(int sender, const ValueNotice& notice, size_t begin) {
@@ -251,8 +244,7 @@ size_t Allreduce::admit_value(int sender, const ValueNotice& notice, size_t begi
   const size_t from = begin * wire_size_, to = notice.extent * wire_size_;
   stats_.bytes_received += to - from;
   if (!gpu_) return notice.at.offset;
-  return gpu_->admit(sender, notice.at.offset, notice.at.mailbox, from, to,
-                     [&] { return payload(sender, notice.at.offset, to); });
+  return gpu_->admit(sender, notice.at.offset, notice.at.mailbox, from, to);
 }
 
 void Allreduce::on_notice(int peer, std::string_view bytes) {
@@ -260,18 +252,15 @@ void Allreduce::on_notice(int peer, std::string_view bytes) {
   if (notice.segment >= layout_.parts.size() || notice.cause >= size_) {
     throw rdma::TransportError("a notice names a segment or rank that does not exist");
   }
-  if (gpu_ && !running()) return early_notices_.push_back({peer, notice});
+  if (gpu_ && !flowing_) return on_early_notice(peer, notice);
   on_value(peer, notice);
   wake_segment(notice.segment);
 }
 
-void Allreduce::on_running() {
-  if (gpu_) {
-    gpu_->connect(engine_.control().handshake(identity().key), region());
-    stats_.gpu_path = gpu_->describe();
-    stats_.memory_bytes = gpu_->bytes();
-    for (const auto& [peer, notice] : std::exchange(early_notices_, {})) on_value(peer, notice);
-  }
+void Allreduce::on_running() { gpu_ ? connect_gpu() : start_flowing(); }
+
+void Allreduce::start_flowing() {
+  flowing_ = true;
   wake_all_segments();
 }
 

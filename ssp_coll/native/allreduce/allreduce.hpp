@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 
 #include "ssp_coll/native/allreduce/arithmetic.hpp"
 #include "ssp_coll/native/allreduce/layout.hpp"
@@ -13,7 +14,8 @@ namespace ssp {
 // What the ranks behind a value were doing, or-ed together. An ended rank sets none.
 enum Activity : uint8_t { kCalling = 1, kFlushing = 2, kFlushingAll = 4 };
 
-// Announces a node's value. As a credit, only `segment` and `extent` count.
+// Announces a node's value. As a credit, only `segment` and `extent` count. As a path, `extent`
+// says whether the sender reads the receiver's GPU memory in place.
 struct ValueNotice {
   NoticeHeader header;  // flags are Activity
   uint32_t segment = 0;
@@ -49,9 +51,17 @@ class Allreduce : public Channel {
   void begin_flush(void* out, bool in_flush_all);
   bool taken() const { return segments_to_take_ == 0; }
   bool finished() const final { return !call_.active || (ended() && !call_.out); }
-  void let_go_of_input();
+  void let_go_of_input() { call_.x = nullptr; }
   // The call goes on, for the peers' sake, but its result is dropped.
-  void let_go_of_output();
+  void let_go_of_output() { call_.out = nullptr; }
+
+  // After letting go, and after `lend`, a GPU may still use that memory until it has reached a new
+  // mark. The engine polls for that unless it has halted; then `drain_gpu` waits.
+  using Mark = cuda::Queue::Mark;
+  bool on_gpu() const { return gpu_ != nullptr; }
+  [[gnu::cold]] Mark mark_gpu_work();
+  bool gpu_has_reached(Mark mark) const { return !gpu_ || gpu_->queue()->reached(mark); }
+  [[gnu::cold]] void drain_gpu();
 
   // The region that must be committed whole before `lend`, or null.
   std::shared_ptr<rdma::Region> region_to_commit() const;
@@ -86,6 +96,7 @@ class Allreduce : public Channel {
     int cause = -1;
     Nanos blocked{0};
     Instant began{};
+    std::optional<Mark> last_work;  // set while the call waits only for the GPU
   };
 
   Allreduce(Engine&, Identity, const Blueprint&);
@@ -102,7 +113,7 @@ class Allreduce : public Channel {
 
   void restart_segments();
   void wake_all_segments();
-  void finish_call();
+  void finish_call() { gpu_ ? finish_call_after_gpu() : complete_call(); }
   void wake_segment(size_t segment);
   void note_result(uint8_t activities, uint64_t clock, int cause);
   void segment_taken() { --segments_to_take_; }
@@ -117,6 +128,8 @@ class Allreduce : public Channel {
   const std::byte* value_from(int sender, size_t offset, size_t bytes) const {
     return gpu_ ? gpu_->payload(sender, offset, bytes) : payload(sender, offset, bytes);
   }
+  // Whether values can be sent and read. A GPU must first hear of their paths.
+  bool flowing() const { return flowing_; }
   bool widens() const { return wire_size_ != user_size_; }
   uint32_t divisor(uint32_t contributors) const;
   uint64_t needed_clock() const;
@@ -135,17 +148,36 @@ class Allreduce : public Channel {
   int lent_ = -1;
 
  private:
+  // A notice that waits for the GPU.
+  struct Held {
+    Mark mark;
+    int peer;
+    ValueNotice notice;
+    bool urgent;
+    Payload payload;
+  };
+
   // With `call_` filled in.
   void begin();
+  void complete_call();
+  void start_flowing();
   void on_notice(int peer, std::string_view notice) final;
   void on_running() final;
   void on_end() final;
   bool advance() final;
   std::string memory_terms() const final { return gpu_ ? gpu_->terms() : std::string(); }
 
+  [[gnu::cold]] void connect_gpu();
+  [[gnu::cold]] void on_early_notice(int peer, const ValueNotice&);
+  void settle_gpu_paths();
+  [[gnu::cold]] void send_after_gpu(int peer, const ValueNotice&, bool urgent, const Payload& = {});
+  void send_held();
+  [[gnu::cold]] void finish_call_after_gpu();
+  void act_on_gpu_work();
+  bool poll_gpu() final;
+
   std::byte* slots_ = nullptr;
-  // A GPU cannot take values in before it knows their path.
-  std::vector<std::pair<int, ValueNotice>> early_notices_;
+  bool flowing_ = false;
   uint64_t round_ = 0;
   uint64_t clock_ = 0;
   size_t segments_to_take_ = 0;
@@ -156,6 +188,8 @@ class Allreduce : public Channel {
   std::vector<uint8_t> is_awake_;
   size_t awake_first_ = 0;
   size_t awake_count_ = 0;
+  std::vector<std::pair<int, ValueNotice>> early_notices_;  // until a GPU is flowing
+  std::deque<Held> held_;
 };
 
 }  // namespace ssp

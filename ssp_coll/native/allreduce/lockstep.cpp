@@ -110,7 +110,7 @@ void LockstepAllreduce::on_value(int peer, const ValueNotice& notice) {
 // Its first lines then travel while the engine finds its way to them.
 void LockstepAllreduce::prefetch_value(int peer, size_t offset, size_t bytes) const {
   constexpr size_t kLineBytes = 64, kLines = 20;
-  if (gpu_ || !running()) return;
+  if (gpu_ || !flowing()) return;
   bytes = std::min(bytes, kLines * kLineBytes);
   const std::byte* value = payload(peer, offset, bytes);
   for (size_t line = 0; line < bytes; line += kLineBytes) __builtin_prefetch(value + line);
@@ -120,7 +120,7 @@ size_t LockstepAllreduce::step(size_t segment) {
   Lane& lane = lanes_[segment];
   if (lane.stages_left == 0) return 0;
   size_t worked = lane.taking ? take_piece(lane) : 0;
-  if (!running()) return worked;
+  if (!flowing()) return worked;
   for (Stage& stage : lane.stages) worked += advance_stage(segment, stage);
   if (lane.stages_left > 0) return worked;
   segment_finished();

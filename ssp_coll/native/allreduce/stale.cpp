@@ -139,9 +139,9 @@ bool StaleAllreduce::reaches(Lane& lane, Sink& sink, uint64_t clock) {
 }
 
 bool StaleAllreduce::choose_task(Lane& lane) {
-  if (running()) settle_inlets(lane);
+  if (flowing()) settle_inlets(lane);
   if (lane.phase == Lane::Phase::taking) return choose_intake(lane);
-  if (!running()) return false;
+  if (!flowing()) return false;
   if (choose_send(lane)) return true;
 
   Sink& result = lane.sinks.back();

@@ -21,9 +21,6 @@ using Stream = struct OpaqueStream*;
 using Event = struct OpaqueEvent*;
 using Module = struct OpaqueModule*;
 using Function = struct OpaqueFunction*;
-struct Uuid {
-  char bytes[16];
-};
 struct IpcHandle {
   char bytes[64];
 };
@@ -47,13 +44,11 @@ inline constexpr unsigned kIpcLazyPeerAccess = 1;
   F(cuCtxGetStreamPriorityRange, int*, int*)                                              \
   F(cuCtxPopCurrent_v2, Context*)                                                         \
   F(cuCtxPushCurrent_v2, Context)                                                         \
-  F(cuDeviceCanAccessPeer, int*, Device, Device)                                          \
   F(cuDeviceGet, Device*, int)                                                            \
   F(cuDeviceGetAttribute, int*, int, Device)                                              \
   F(cuDeviceGetCount, int*)                                                               \
   F(cuDeviceGetName, char*, int, Device)                                                  \
   F(cuDeviceGetPCIBusId, char*, int, Device)                                              \
-  F(cuDeviceGetUuid_v2, Uuid*, Device)                                                    \
   F(cuDevicePrimaryCtxGetState, Device, unsigned*, int*)                                  \
   F(cuDevicePrimaryCtxRetain, Context*, Device)                                           \
   F(cuEventCreate, Event*, unsigned)                                                      \

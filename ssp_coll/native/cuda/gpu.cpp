@@ -16,12 +16,6 @@ Device device_at(int index) {
   return device;
 }
 
-std::string uuid_of(Device device) {
-  Uuid uuid;
-  check(api().cuDeviceGetUuid_v2(&uuid, device), "identify a GPU");
-  return {uuid.bytes, sizeof uuid.bytes};
-}
-
 // A driver that does not know an attribute lacks the feature.
 int attribute(Device device, int which) {
   int value = 0;
@@ -47,7 +41,7 @@ int GpuFacts::count() {
   return count;
 }
 
-GpuFacts::GpuFacts(int index) : device(device_at(index)), uuid(uuid_of(device)) {
+GpuFacts::GpuFacts(int index) : device(device_at(index)) {
   char text[256];
   check(api().cuDeviceGetName(text, sizeof text, device), "name the GPU");
   name = text;
@@ -55,11 +49,6 @@ GpuFacts::GpuFacts(int index) : device(device_at(index)), uuid(uuid_of(device)) 
   pci = text;
   for (char& letter : pci) letter = std::tolower(letter);
   architecture = 10 * attribute(device, kAttributeMajor) + attribute(device, kAttributeMinor);
-  for (int other = 0, gpus = count(); other < gpus; ++other) {
-    int can = other == index;
-    if (!can) api().cuDeviceCanAccessPeer(&can, device, device_at(other));
-    if (can) reachable.push_back(uuid_of(device_at(other)));
-  }
   unsigned flags = 0;
   int active = 0;
   api().cuDevicePrimaryCtxGetState(device, &flags, &active);
@@ -123,8 +112,7 @@ std::shared_ptr<std::byte> Gpu::allocate(size_t bytes) const {
 std::shared_ptr<std::byte> Gpu::open(const IpcHandle& handle) const {
   Scope scope(*this);
   Pointer address;
-  check(api().cuIpcOpenMemHandle_v2(&address, handle, kIpcLazyPeerAccess),
-        "map a peer's GPU memory (SSP_GPUDIRECT=off goes through the host instead)");
+  check(api().cuIpcOpenMemHandle_v2(&address, handle, kIpcLazyPeerAccess), "map its memory");
   return own(this, address, [](std::byte* data) { api().cuIpcCloseMemHandle(pointer(data)); });
 }
 

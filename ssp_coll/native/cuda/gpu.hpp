@@ -22,8 +22,6 @@ struct GpuFacts {
   std::string name;
   std::string pci;   // in lower case, as in sysfs
   int architecture;  // 90 for sm_90
-  std::string uuid;
-  std::vector<std::string> reachable;  // uuids of the GPUs whose memory its kernels can read
   bool dmabuf;
   bool in_use;  // by this process
   Flush flush;

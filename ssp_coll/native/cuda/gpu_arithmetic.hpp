@@ -21,7 +21,7 @@ class GpuArithmetic final : public Arithmetic {
   GpuArithmetic(std::shared_ptr<Queue> queue, const Kernels& kernels)
       : queue_(std::move(queue)), kernels_(kernels) {}
 
-  // Large, since each piece that is sent costs a launch and a wait.
+  // Large, since each piece that is sent costs a launch and an event.
   size_t piece_bytes() const override { return 8 << 20; }
 
   void take(void* slot, const void* x, size_t count) override { fold(0, slot, &x, 1, count, 1); }

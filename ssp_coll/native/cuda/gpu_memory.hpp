@@ -2,6 +2,9 @@
 //
 // The channel's host region has the same layout, and is only backed if some path is staged. So a
 // neighbour need not know whether this rank's values are on a GPU. Notices stay in host memory.
+//
+// Whether CUDA IPC works shows only when it is tried: a peer's GPU may be hidden and yet reachable.
+// So on one host each rank tries to map the other's slots, and tells it whether it must stage.
 #pragma once
 
 #include <map>
@@ -18,15 +21,17 @@ struct GpuOptions {
   int index;
   Kernels kernels;
   GpuDirect direct;
+  bool nic_is_far;  // the way there leads through a CPU
 };
 
 class GpuMemory {
  public:
   // `annex` lays out the mailboxes that same-host senders need if they turn out to be staged.
+  // Needs no lock.
   GpuMemory(const GpuOptions&, rdma::Fabric&, const Layout&, const Layout& annex);
-  ~GpuMemory() { queue_->try_finish(); }
+  ~GpuMemory() { queue_->drain(); }
 
-  const std::shared_ptr<Queue>& gpu() const { return queue_; }
+  const std::shared_ptr<Queue>& queue() const { return queue_; }
   const std::shared_ptr<std::byte>& slots() const { return slots_; }
   // What the NIC reads and writes, or null if it has to use the host region.
   const std::shared_ptr<rdma::Region>& registered() const { return registered_; }
@@ -37,7 +42,11 @@ class GpuMemory {
 
   // Offer::memory.
   std::string terms() const;
-  void connect(const Handshake&, const std::shared_ptr<rdma::Region>& host);
+  // Returns what to tell each peer that waits to hear it: whether its slots are read in place.
+  std::map<int, bool> connect(const Handshake&);
+  void hear(int peer, bool reads_in_place);
+  // After `connect`. False, and nothing is done, until every such peer has been heard.
+  bool settle_paths(const std::shared_ptr<rdma::Region>& host);
   void let_go_of_peers();
   // For a job that closes: CUDA leaves it undefined to free memory that another process maps, so
   // the slots stay until this one exits unless each peer that could map them has said goodbye.
@@ -45,43 +54,37 @@ class GpuMemory {
 
   // The caller may have written to a slot from buffer().
   void forget_staged() { last_staged_ = {}; }
-  // Makes what the kernels have written there readable by `reader`.
-  [[gnu::cold]] void publish(int reader, size_t offset, size_t bytes);
+  // Queues what it takes for `reader` to see what the kernels write there.
+  void publish(int reader, size_t offset, size_t bytes);
   // Takes in bytes [begin, end) of a value, and returns the offset that `payload` needs for it.
-  // `on_host` gives the value's place in host memory, and is called only if it is there.
-  template <class OnHost>
-  [[gnu::cold]] size_t admit(int sender, size_t offset, size_t mailbox, size_t begin, size_t end,
-                             const OnHost& on_host) {
-    Route& route = routes_.at(sender);
-    if (route.path == Path::rdma) queue_->note_remote_write();
-    if (route.path != Path::staged) return offset;
-    if (end > begin) {
-      // Only now, since pinning would back the pages before their owner has asked for room.
-      if (route.unpinned) route.pinned = gpu_.pin(std::move(route.unpinned), route.host_bytes);
-      queue_->copy_to_device(payload(sender, mailbox, end) + begin, on_host() + begin, end - begin);
-    }
-    return mailbox;
-  }
+  size_t admit(int sender, size_t offset, size_t mailbox, size_t begin, size_t end);
   [[gnu::cold]] std::byte* payload(int sender, size_t offset, size_t bytes) const;
 
  private:
-  enum class Path { ipc, rdma, staged };
+  enum class Path { undecided, ipc, rdma, staged };
+  struct Span {
+    std::shared_ptr<std::byte> start;
+    size_t bytes = 0;
+
+    // Throws if a peer has named bytes outside it.
+    std::byte* at(size_t offset, size_t length) const;
+  };
   struct Route {
-    Path path;
-    bool same_host;
-    std::string description;
-    std::shared_ptr<std::byte> arrivals;  // where this peer's values are read
-    size_t arrival_bytes;
-    // The host region of a peer on this host that is staged.
-    std::shared_ptr<const std::byte> unpinned = nullptr;
-    std::shared_ptr<void> pinned = nullptr;
-    size_t host_bytes = 0;
+    bool same_host = false;
+    Path in = Path::undecided;
+    Path out = Path::undecided;
+    std::string reason;  // for any staging
+    Span arrivals;       // where kernels read this peer's values
+    Span staging;        // where they are first, if they come through the host
+    bool needs_pinning = false;
+    std::shared_ptr<void> pinned;
   };
 
-  // Returns why it failed, or else how it was done.
-  std::string register_slots(rdma::Fabric&, size_t bytes);
-  // Returns why it cannot be done, or nothing.
-  std::string open_in_place(Route&, const std::string& peer_terms, bool reads);
+  // Returns how it was done, or else why it was not.
+  std::string register_slots(bool nic_is_far);
+  // Returns why CUDA IPC is not even tried, or nothing.
+  std::string obstacle_to_ipc(const std::string& peer_terms) const;
+  void open_in_place(Route&, const std::string& peer_terms);
 
   rdma::Fabric& fabric_;
   const Gpu& gpu_;
@@ -93,6 +96,7 @@ class GpuMemory {
   size_t bytes_;
   std::shared_ptr<std::byte> slots_;
   std::shared_ptr<rdma::Region> registered_;
+  std::string registration_;
   std::optional<IpcHandle> handle_;
   std::map<int, Route> routes_;
   std::shared_ptr<rdma::Region> host_;

@@ -37,11 +37,6 @@ class Queue {
   bool poll();
   // Blocks until nothing is left that could touch memory.
   void drain() noexcept;
-  void try_finish() noexcept { drain(); }
-  void finish() {
-    drain();
-    check(failure_, "finish its queued work");
-  }
 
  private:
   void add_mark(Stream) noexcept;

@@ -16,6 +16,7 @@ class Engine;
 enum class NoticeKind : uint8_t {
   data,
   credit,   // not held back by injected latency
+  path,     // how the sender will read the receiver's GPU memory
   stopped,  // the sender will neither read nor write this channel's memory again
 };
 
@@ -90,6 +91,8 @@ class Channel {
   bool take_turn();
   bool has_parcels() const { return parcels_ > 0; }
   bool can_send_parcels() const;
+  // See Engine::watch_gpu. Returns whether the GPU still has work that the channel waits for.
+  virtual bool poll_gpu() { return false; }
   // Nothing of a neighbour's will be read again, so it may be freed.
   virtual void let_go_of_peers() {}
   virtual void close();

@@ -1,6 +1,7 @@
 #include "ssp_coll/native/engine/engine.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "ssp_coll/native/cuda/api.hpp"
 
@@ -74,6 +75,7 @@ void Engine::close() {
   ready_.clear();
   backlogged_.clear();
   unshared_.clear();
+  on_gpu_.clear();
   by_id_.clear();
   by_key_.clear();
   if (discarding_.valid()) discarding_.get();
@@ -92,6 +94,7 @@ void Engine::retire(Channel& channel) {
   backlogged_.erase(std::remove(backlogged_.begin(), backlogged_.end(), &channel),
                     backlogged_.end());
   unshared_.erase(&channel);
+  on_gpu_.erase(std::remove(on_gpu_.begin(), on_gpu_.end(), &channel), on_gpu_.end());
   by_id_.erase(channel.id());
   control_.forget(key);
   by_key_.erase(key);
@@ -123,10 +126,23 @@ bool Engine::poll() {
   return moved;
 }
 
+void Engine::watch_gpu(Channel& channel) {
+  if (std::find(on_gpu_.begin(), on_gpu_.end(), &channel) == on_gpu_.end()) {
+    on_gpu_.push_back(&channel);
+  }
+}
+
+void Engine::poll_gpus() {
+  for (Channel* channel : std::exchange(on_gpu_, {})) {
+    if (channel->poll_gpu()) watch_gpu(*channel);
+  }
+}
+
 bool Engine::progress() {
   if (closed_) return false;
   bool moved = false;
   guarded(-1, [&] {
+    if (watches_gpu()) poll_gpus();
     moved = has_ready_work();
     if (moved) give_turns();
     fabric_->flush();

@@ -42,8 +42,11 @@ class Engine final : rdma::Receiver, public ControlPlane::Listener {
   // Whether notices that are not urgent must wake this rank.
   bool attentive() const { return attentive_ > 0 || injects_latency(); }
   bool injects_latency() const { return latency_.count() > 0; }
-  // When injected latency lets the next notice through.
-  Instant next_due() const { return delayed_.empty() ? Instant::max() : delayed_.front().due; }
+  // When to look again although nothing wakes this rank: for injected latency, or for a GPU.
+  Instant next_due() const {
+    const Instant due = delayed_.empty() ? Instant::max() : delayed_.front().due;
+    return watches_gpu() ? std::min(due, now() + kGpuPollInterval) : due;
+  }
   // Notices that see the same value here were waiting together.
   uint64_t empty_polls() const { return empty_polls_; }
 
@@ -54,6 +57,8 @@ class Engine final : rdma::Receiver, public ControlPlane::Listener {
   // Destroys on another thread: freeing GPU memory can wait for all of the program's kernels,
   // and freeing a large region takes long.
   void discard(std::shared_ptr<void>);
+  // Calls the channel's `poll_gpu` in every round until that returns false.
+  void watch_gpu(Channel&);
   void count_attentive(int change) { attentive_ += change; }
   void schedule(Channel& channel) {
     if (channel.scheduled) return;
@@ -62,6 +67,8 @@ class Engine final : rdma::Receiver, public ControlPlane::Listener {
   }
 
  private:
+  static constexpr Nanos kGpuPollInterval = std::chrono::microseconds(20);
+
   struct Delayed {
     Instant due;
     int peer;
@@ -82,6 +89,8 @@ class Engine final : rdma::Receiver, public ControlPlane::Listener {
   void give_turns();
   void retire(Channel&);
   bool poll();
+  bool watches_gpu() const { return !on_gpu_.empty() && !halted(); }
+  [[gnu::cold]] void poll_gpus();
 
   std::shared_ptr<rdma::Fabric> fabric_;
   ControlPlane control_;
@@ -93,6 +102,7 @@ class Engine final : rdma::Receiver, public ControlPlane::Listener {
   std::vector<Channel*> ready_;
   std::vector<Channel*> turn_order_;
   std::vector<Channel*> backlogged_;
+  std::vector<Channel*> on_gpu_;
   std::deque<Delayed> delayed_;
   std::future<void> discarding_;
   uint64_t empty_polls_ = 0;

@@ -26,7 +26,7 @@ using namespace std::chrono_literals;
 using Visit = Driver::Visit;
 using NodeTuple = std::pair<std::vector<int>, std::vector<int>>;
 using ProgramTuples = std::vector<std::tuple<size_t, size_t, std::vector<NodeTuple>>>;
-using GpuTuple = std::optional<std::tuple<int, cuda::Kernels, cuda::GpuDirect>>;
+using GpuTuple = std::optional<std::tuple<int, cuda::Kernels, cuda::GpuDirect, bool>>;
 
 Program to_program(const ProgramTuples& segments) {
   Program program;
@@ -96,8 +96,8 @@ class AllreduceHandle : public ChannelHandle {
                                std::multiplies<>())) {
     Blueprint blueprint{to_program(program), spec, {}};
     if (gpu) {
-      const auto& [index, kernels, direct] = *gpu;
-      blueprint.gpu = {index, kernels, direct};
+      const auto& [index, kernels, direct, nic_is_far] = *gpu;
+      blueprint.gpu = {index, kernels, direct, nic_is_far};
     }
     channel = open_channel(
         *driver, [&](Engine& engine) { return Allreduce::create(engine, identity, blueprint); });
@@ -199,7 +199,10 @@ class AllreduceHandle : public ChannelHandle {
   bool stop() {
     const Claim before = std::exchange(claim_, Claim::stopped);
     const nb::object result = std::move(result_);
-    visit(*driver, [&](Visit&) { allreduce().let_go_of_output(); });
+    visit(*driver, [&](Visit& visit) {
+      allreduce().let_go_of_output();
+      await_gpu(visit);
+    });
     return before == Claim::request;
   }
   bool stopped() const { return claim_ == Claim::stopped; }
@@ -214,7 +217,10 @@ class AllreduceHandle : public ChannelHandle {
         region->commit(region->size());
       }
       Visit visit(*driver);
-      return visit.engine().halted() || channel->ended() ? nullptr : allreduce().lend();
+      if (visit.engine().halted() || channel->ended()) return nullptr;
+      const Slot lent = allreduce().lend();
+      await_gpu(visit);
+      return lent;
     }();
     if (!slot) return nb::none();
     nb::capsule keeper(new Slot(slot),
@@ -264,6 +270,16 @@ class AllreduceHandle : public ChannelHandle {
     return from != to && std::abs(from - to) < bytes_;
   }
 
+  // Waits for the work that a GPU has been given so far, while the engine goes on.
+  void await_gpu(Visit& visit) {
+    Allreduce& collective = allreduce();
+    if (!collective.on_gpu()) return;
+    const Allreduce::Mark mark = collective.mark_gpu_work();
+    auto over = [&] { return collective.gpu_has_reached(mark) || visit.engine().halted(); };
+    while (!over()) visit.wait(over, 1s);
+    if (!collective.gpu_has_reached(mark)) collective.drain_gpu();
+  }
+
   void stake(Claim claim, nb::handle result) {
     note_this_thread();
     claim_ = claim;
@@ -289,6 +305,7 @@ class AllreduceHandle : public ChannelHandle {
       auto settled = [&] { return collective.taken() || engine.halted(); };
       while (!settled()) visit.wait(settled, 1s);
       collective.let_go_of_input();
+      await_gpu(visit);
       return Refusal::none;
     }();
     if (refusal != Refusal::none) collect();

@@ -230,14 +230,6 @@ CUresult cuDeviceGetPCIBusId(char* id, int room, CUdevice device) {
   snprintf(id, room, "0000:%02X:00.0", 0xF0 + gpu_of_host(device));
   return CUDA_SUCCESS;
 }
-CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
-  memset(uuid, gpu_of_host(device), sizeof *uuid);
-  return CUDA_SUCCESS;
-}
-CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
-  *can = device != peer && !option("no-peer-access");
-  return CUDA_SUCCESS;
-}
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
   if (attribute == CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) {
     *value = 1;
