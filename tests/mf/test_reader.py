@@ -277,6 +277,8 @@ def test_refusal_names_file_place_and_cause(parse, case):
 def test_line_is_right_in_a_later_block(parse, small_blocks):
     with pytest.raises(UsageError, match="line 101: the rating 'x'"):
         parse("1,2,3\n\n" * 50 + "1,2,x\n")
+    with pytest.raises(UsageError, match="line 51: the line is longer"):
+        parse("1,2,3\n" * 50 + "9" * 200_000 + ",2,3\n")
     with pytest.raises(UsageError, match="line 151: the rating 150 is far"):
         parse("1,2,3\n\n ,\n" * 50 + "Total,50,150\n")
 

@@ -1,17 +1,58 @@
+from pathlib import Path
+
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ssp_coll.launch import LaunchOptions, launch
 from ssp_mf._dataset import load
 from ssp_mf._records import pack
 from ssp_mf._schedule import Schedule
+
+# A rank counts its visits of a row in its own column. Rank 1 lags as far as the exchange lets it.
+COUNT_VISITS = """
+import sys, time
+from types import SimpleNamespace
+import numpy as np
+from ssp_mf._devices import Cpu
+from ssp_mf._exchange import connect
+from ssp_mf._schedule import Schedule
+
+sync, s = sys.argv[1], int(sys.argv[2])
+job = SimpleNamespace(ranks=2, sync=sync, staleness=s, algorithm="auto", device="cpu")
+schedule = Schedule(np.array([8] * 20 + [100]), 7, 4)
+assert (schedule.rounds, len(schedule.groups)) == (2, 3)
+visits = np.zeros((42, 22))
+with connect(job, schedule, np.zeros((22, 2), np.float32), Cpu()) as exchange:
+    rank, items = exchange.comm.rank, exchange.items
+    for clock in range(42):
+        group = schedule.group_at(clock % 7)
+        rows = np.r_[group.rows, 20] if group else np.r_[20]
+        exchange.fetch(exchange.rows_to_fetch(rows))
+        assert (items[rows, rank] == visits.sum(axis=0)[rows]).all()
+        assert (items[rows, 1 - rank] >= visits[: max(0, clock - s)].sum(axis=0)[rows]).all()
+        items[rows, rank] += 1
+        visits[clock, rows] = 1
+        time.sleep(0.005 * rank)
+        exchange.submit(group)
+    exchange.finish()
+    assert (items.T == visits.sum(axis=0)).all()
+"""
+
+
+@pytest.mark.parametrize(("sync", "staleness"), [("ssp", 3), ("ssp", 9), ("mpi-pipelined", 5)])
+def test_a_trained_row_has_every_update_older_than_the_bound(sync, staleness):
+    Path("count.py").write_text(COUNT_VISITS)
+    argv = ["count.py", sync, str(staleness)]
+    assert launch(argv, LaunchOptions(ranks=2), needs_mpi="mpi" in sync) == 0
 
 
 @settings(max_examples=80, deadline=None, derandomize=True, database=None)
 @given(
     counts=st.lists(st.integers(1, 300), min_size=1, max_size=60),
     clocks=st.integers(1, 300),
-    largest_visit=st.floats(0.1, 96),
+    largest_visit=st.floats(0.1, 200),
     staleness=st.integers(0, 40),
 )
 def test_a_clock_trains_only_rows_that_it_exchanges(counts, clocks, largest_visit, staleness):

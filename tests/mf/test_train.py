@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -148,6 +149,15 @@ def test_a_resumed_run_at_staleness_0_repeats_an_unbroken_one(mf, small, step):
     unbroken, resumed = Model.load(Path("unbroken")), Model.load(Path("resumed"))
     assert np.array_equal(unbroken.users, resumed.users)
     assert np.array_equal(unbroken.items, resumed.items)
+
+
+def test_a_checkpoint_without_settings_goes_on_with_the_adaptive_step(mf, small):
+    command = "train", "-n", 1, "--data", small, "--checkpoint", "model"
+    mf(*command, "--epochs", 1, "--lr", 0.01)
+    replace(Model.load(Path("model")), settings={}).save(Path("model"))
+    assert "which now are adaptive and 0.08" in mf(*command, "--epochs", 3).stderr
+    first, _, last = Model.load(Path("model")).history
+    assert last.test_rmse < 0.7 * first.test_rmse
 
 
 def test_train_says_what_would_mislead(mf, small):

@@ -7,7 +7,7 @@ rounds, and each round visits each group in one clock.
 from __future__ import annotations
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,11 @@ class Block(NamedTuple):
     @property
     def rows(self) -> slice:
         return slice(self.start, self.start + self.size)
+
+
+def _cycled(values: NDArray[Any], count: int) -> NDArray[Any]:
+    # np.resize does this through a tuple with an entry for each repeat.
+    return np.tile(values, count // len(values) + 1)[:count]
 
 
 class Schedule:
@@ -95,9 +100,8 @@ class Schedule:
             group_of_row[group.rows] = number
         clocks = np.where(
             records["item"] < self.popular.start,
-            np.resize(self._round_starts.astype(small), len(records))
-            + group_of_row[records["item"]],
-            np.resize(np.arange(self.clocks, dtype=small), len(records)),
+            _cycled(self._round_starts.astype(small), len(records)) + group_of_row[records["item"]],
+            _cycled(np.arange(self.clocks, dtype=small), len(records)),
         )
         ends = np.cumsum(np.bincount(clocks, minlength=self.clocks))
         return np.split(records.take(np.argsort(clocks, kind="stable")), ends[:-1])

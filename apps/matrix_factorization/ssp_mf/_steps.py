@@ -26,7 +26,7 @@ _BIAS_PENALTY_SHARE = 0.5
 # SGD applies the penalty once for each rating. A row with fewer than this gets as much in all.
 _FEWEST_PENALIZED = 40
 
-_LARGEST_VISIT = 96
+_LARGEST_VISIT = 192
 _TINY = 1e-6
 
 

@@ -38,10 +38,13 @@ def blocks(stream: IO[bytes]) -> Iterator[Block]:
     errors = "ssp_mf.latin_1" if encoding.startswith("utf-8") else "strict"
     line = 1
     with io.TextIOWrapper(buffered, encoding, errors) as decoded:
-        while start := decoded.read(BLOCK_CHARACTERS) + decoded.readline():
-            # An odd quote may open a field that goes on in the next lines.
-            end, quotes = "", start.count('"')
-            while quotes % 2 and len(end) < _LONGEST_ROW and (more := decoded.readline()):
+        while start := decoded.read(BLOCK_CHARACTERS):
+            # The block goes on to the end of its line, and of a quote that may be open there.
+            end = decoded.readline(_LONGEST_ROW)
+            quotes = start.count('"') + end.count('"')
+            while (
+                quotes % 2 and len(end) < _LONGEST_ROW and (more := decoded.readline(_LONGEST_ROW))
+            ):
                 end += more
                 quotes += more.count('"')
             # DOS programs end a file with Ctrl-Z.
@@ -50,6 +53,10 @@ def blocks(stream: IO[bytes]) -> Iterator[Block]:
                 line += text.count(b"\n", 0, zero)
                 fix = "Give text (plain, gzip or zip), Parquet or SciPy's .npz."
                 raise BadFile("it holds binary data", at=f"line {line}", fix=fix)
+            if len(end.rpartition("\n")[2]) >= _LONGEST_ROW:
+                line += text.count(b"\n") - 1
+                cause = f"the line is longer than the limit of {_LONGEST_ROW:,} characters"
+                raise BadFile(cause, at=f"line {line}", fix="Put each rating on its own line.")
             yield Block(text, line)
             line += text.count(b"\n")
 

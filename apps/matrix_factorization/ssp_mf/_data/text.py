@@ -99,6 +99,6 @@ def read_text(first: Block, rest: Iterable[Block], layout: Layout) -> Iterator[P
             names = pa.concat_arrays([pa.array([item]), heads])
             item = names[-1].as_py()
             columns[1] = names.take(pc.cumulative_sum(is_head.cast(pa.int32())))
-            rated = pc.indices_nonzero(pc.invert(is_head))
+            rated = pc.indices_nonzero(pc.invert(is_head)).cast(pa.int32())
             place, columns = _picked(place, rated), [column.take(rated) for column in columns]
         yield make_piece(place, *columns, decimal_commas=layout.delimiter == ";")
