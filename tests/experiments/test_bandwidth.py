@@ -16,6 +16,8 @@ from ssp_coll.experiments import Setting, _network, launch_setting
 from ssp_coll.launch import LaunchOptions
 from support.ssp_run import ssp_run
 
+pytestmark = pytest.mark.usefixtures("commands_without_plots")
+
 LIMITED = Setting(ranks=2, bandwidth_gbit=0.2)
 
 

@@ -8,6 +8,8 @@ import pytest
 
 from support.ssp_run import ssp_run
 
+pytestmark = pytest.mark.usefixtures("commands_without_plots")
+
 
 @pytest.fixture
 def compare(tmp_path):

@@ -14,6 +14,8 @@ import ssp_coll
 from ssp_coll.experiments import Straggler
 from support.ssp_run import ssp_run
 
+pytestmark = pytest.mark.usefixtures("commands_without_plots")
+
 PRELUDE = """
 import sys, time
 import ssp_coll
