@@ -64,10 +64,12 @@ def check_site(folder, *arguments):
     done = run_script(
         *("scripts/check-site", *arguments),
         SITE_RECORD_DIR=folder,
+        SSP_SECRET="kept-out-of-the-record",
         SITE_CHECK_OPTIONS="--algorithms ring --staleness 1 --calls 3 --checks even_rounds",
         SITE_BENCH_OPTIONS="--sizes 8,64K --peers none --rounds 1",
     )
     record = (folder / "record.txt").read_text()
+    assert "kept-out" not in record
     steps = [line.split()[1:3] for line in record.splitlines() if line.startswith("== ")]
     assert [name for name, _ in steps] == ["doctor:", "guarantees:", "large-arrays:", "bench:"]
     return done.returncode, {verdict for _, verdict in steps}, record

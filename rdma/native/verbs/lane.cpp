@@ -83,6 +83,7 @@ void Lane::create_queue_pair() {
     wanted.qp_type = IBV_QPT_RC;
     wanted.cap = {depth_, kReceiveDepth, 1, 1, size};
     made = ibv().create_qp(adapter_.devices[rail_]->domain.get(), &wanted);
+    // The first queue pair sets the size of the inline copies, which outlive it.
     if (state_ == IBV_QPS_RESET) inline_bytes_ = use_inline ? wanted.cap.max_inline_data : 0;
     if (made) break;
   }
