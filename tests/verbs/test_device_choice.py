@@ -5,9 +5,10 @@ from collections import Counter
 import pytest
 
 from rdma.device_choice import Seat
-from rdma.devices import PciDistance, PciLocation, read_pci_location
+from rdma.devices import PciDistance, PciLocation, read_pci_location, read_ports
 from rdma.verbs import VerbsUnavailable, list_placements, place_rank
 from rdma.verbs_options import VerbsOptions
+from ssp_coll._tools.doctor.host import _check_ports
 from ssp_coll._tools.doctor.verbs import check_partitions
 from support.fake_sysfs import V1, FakeSysfs, roce_gids
 
@@ -217,3 +218,10 @@ def test_the_distance_from_a_gpu_is_that_of_the_farthest_device(host):
 def test_bad_options(bad):
     with pytest.raises(ValueError, match=r"must be|twice"):
         VerbsOptions(**bad)
+
+
+def test_the_doctor_names_the_facts_of_a_port_as_format_1_does(host):
+    host.add_nic("mlx5_0")
+    (finding,) = _check_ports(read_ports(host.root), None)
+    names = "device number node_type link_layer state gigabits lid gids place gid_index"
+    assert set(finding.facts) == set(names.split())

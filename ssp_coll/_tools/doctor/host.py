@@ -48,6 +48,7 @@ def _check_ports(ports: Sequence[Port], gid_index: int | None) -> Iterator[Findi
     problems = [port_problem(port, gid_index) for port in ports]
     for port, problem in zip(ports, problems, strict=True):
         facts = asdict(port)
+        facts["place"] = facts.pop("location")  # as format 1 names it
         facts["gids"] = [gid | {"address": str(gid["address"])} for gid in facts["gids"]]
         if problem:
             summary, _, fix = problem.partition(": ")
