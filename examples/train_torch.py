@@ -30,7 +30,8 @@ batches = [generate(64) for _ in range(40 + 5 * comm.rank)]
 test_x, test_y = generate(2000)
 
 model = nn.Sequential(nn.Linear(2, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 2))
-optimizer = WeakOptimizer(torch.optim.Adam(model.parameters(), 0.02), staleness=args.staleness)
+adam = torch.optim.Adam(model.parameters(), 0.02)
+optimizer = WeakOptimizer(adam, staleness=args.staleness, buffers=model)
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
 
 for epoch in range(1, args.epochs + 1):
@@ -41,9 +42,7 @@ for epoch in range(1, args.epochs + 1):
         optimizer.step()
     scheduler.step()
 
-    optimizer.flush()  # Now every rank has the same parameters.
-    for buffer in model.buffers():  # BatchNorm's statistics are each rank's own until here.
-        buffer.copy_(comm.broadcast(buffer))
+    optimizer.flush()  # Now every rank has the same parameters and BatchNorm statistics.
 
     model.eval()
     right = (model(test_x).argmax(dim=1) == test_y).float().mean().item()

@@ -1,17 +1,25 @@
-"""Parameters whose updates travel together, as one flat array."""
+"""Parameters whose updates travel together, as one flat array. Autograd is off throughout."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+import dataclasses
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
+from ssp_coll._allreduce.flush import flush_together
+from ssp_coll._allreduce.request import Request
 from ssp_coll._api.allreduce import WeakAllreduce
+from ssp_coll._api.communicator import Communicator
 from ssp_coll._errors import UsageError
+from ssp_coll._runtime.stats import Stats
+from ssp_coll.torch._tensors import partition
 
 _BUCKET_BYTES = 16 << 20
+_BUCKETS_IN_TRANSIT = 2  # Each needs an array for its result.
 
 # The dtype in which the update of a parameter is averaged. In 16 bits, one rank's share of a small
 # update would often round to nothing.
@@ -25,40 +33,55 @@ UPDATE_DTYPES = {
 }
 
 
-def partition(parameters: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """Lists of one device and dtype. Only a list of one parameter exceeds the bucket size."""
-    parts: list[list[torch.Tensor]] = []
-    filling: dict[tuple[Any, Any], tuple[list[torch.Tensor], int]] = {}
-    for parameter in parameters:
-        key = parameter.device, parameter.dtype
-        size = parameter.numel() * UPDATE_DTYPES[parameter.dtype].itemsize
-        part, used = filling.get(key, ([], 0))
-        if not part or used + size > _BUCKET_BYTES:
-            part, used = [], 0
-            parts.append(part)
-        part.append(parameter)
-        filling[key] = part, used + size
-    return parts
+def bucket_contents(parameters: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
+    return partition(parameters, _BUCKET_BYTES, torch.float32.itemsize)
 
 
 class Bucket:
-    """Its methods are called with autograd off. Elements go in index order, whatever the layout."""
+    """Elements go in index order, whatever the layout.
 
-    def __init__(self, name: str, parameters: list[torch.Tensor], **options: Any) -> None:
+    The parameters are the averages that have arrived, plus the lead: this rank's recent updates,
+    which stand in for those of its peers that are still on their way.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        parameters: list[torch.Tensor],
+        comm: Communicator,
+        *,
+        staleness: int,
+        algorithm: str,
+        lead: bool,
+    ) -> None:
         self.name = name
         self.parameters = parameters
+        self._ranks = comm.size
         self._forms = _forms(parameters)
+        self._counts = [parameter.numel() for parameter in parameters]
         device, dtype = parameters[0].device, UPDATE_DTYPES[parameters[0].dtype]
-        count = sum(parameter.numel() for parameter in parameters)
-        self._before = torch.empty(count, dtype=dtype, device=device)
-        self._work = torch.empty_like(self._before)
-        self._before_views = self._views(self._before)
-        self._work_views = self._views(self._work)
-        # What 16-bit parameters were too coarse to take. It is added to the next update.
-        self._remainder = torch.zeros_like(self._before) if dtype != parameters[0].dtype else None
+        count = sum(self._counts)
+        self._before: torch.Tensor | None = None
+        # What 16-bit parameters were too coarse to take. It is added to their next values.
+        self._remainder = None
+        if dtype != parameters[0].dtype:
+            self._remainder = torch.zeros(count, dtype=dtype, device=device)
+        self._lead = None
+        if lead and staleness > 0 and comm.size > 1:
+            # The lead is an estimate that is taken back as it was added, so 16 bits lose nothing.
+            coarse = dtype if dtype.is_complex else torch.bfloat16
+            self._lead = torch.zeros(count, dtype=coarse, device=device)
+        self._levellings = 0
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             self.allreduce = WeakAllreduce(
-                name, count, dtype, op="mean", delivery="once", device=device.type, **options
+                name,
+                count,
+                dtype,
+                staleness=staleness,
+                delivery="once",
+                algorithm=algorithm,
+                comm=comm,
+                device=device.type,
             )
 
     def check_unchanged(self) -> None:
@@ -68,37 +91,121 @@ class Bucket:
                 fix="Move and convert the model first, then make the WeakOptimizer.",
             )
 
-    def remember(self) -> None:
-        """Notes the values that the next update counts from.
+    def remember(self) -> torch.Tensor:
+        """The values that the next update counts from. They are read now, unless they have been.
 
-        They are read afresh each time, so that what the program writes between steps, such as a
-        checkpoint, is not taken for an update.
+        So what the program writes before then, such as a checkpoint, is not taken for an update.
+        They wait in the memory that the update will be sent from, which saves a copy of the model.
         """
-        torch._foreach_copy_(self._before_views, self.parameters)
+        if self._before is None:
+            self._before = self._read(self.allreduce.buffer())
+        return self._before
 
-    def start(self) -> Any:
-        """Begins to average the change since `remember`, and returns the request."""
-        torch._foreach_copy_(self._work_views, self.parameters)
-        update = torch.sub(self._work, self._before, out=self.allreduce.buffer())
-        return self.allreduce.start(update, out=self._work)
-
-    def apply(self, average: torch.Tensor) -> None:
-        """Sets the parameters to their remembered values plus `average`, which is used up."""
-        if self._remainder is not None:
-            average += self._remainder
-        torch.add(self._before, average, out=self._work)
-        torch._foreach_copy_(self.parameters, self._work_views)
-        if self._remainder is not None:
-            torch._foreach_copy_(self._before_views, self.parameters)
-            torch.sub(self._work, self._before, out=self._remainder)
+    def forget_values(self) -> None:
+        self._before = None
 
     def forget_remainder(self) -> None:
         if self._remainder is not None:
             self._remainder.zero_()
 
+    def start(self) -> Request:
+        """Takes the update and the lead out of the parameters, and begins to sum the update."""
+        buffer = self.remember()
+        self.forget_values()
+        update = self._read(torch.empty_like(buffer)).sub_(buffer)
+        if self._lead is not None:
+            buffer -= self._lead
+            self._lead.add_(update, alpha=1 - 1 / self._ranks)
+        self._write(buffer)
+        return self.allreduce.start(buffer.copy_(update), out=update)
+
+    def finish(self, request: Request) -> None:
+        average = request.wait().div_(self._ranks)
+        if self._lead is not None:
+            # Fading like this, the lead holds about as many updates as the peers are late.
+            lag = self.allreduce.stats().last_staleness
+            average += self._lead.mul_(lag / (lag + 1))
+        self._add(average)
+
+    def settle(self, flushed: torch.Tensor) -> None:
+        """Puts the last updates of a round in the place of the lead."""
+        average = flushed.div_(self._ranks)
+        if self._lead is not None:
+            average -= self._lead
+            self._lead.zero_()
+        self._add(average)
+
+    def offer_values(self) -> Request:
+        self._levellings += 1
+        return self.allreduce.start(self._read(self.allreduce.buffer()))
+
+    def take_values(self, values: torch.Tensor) -> None:
+        torch._foreach_copy_(self.parameters, self._views(values))
+        self.forget_remainder()
+
+    def stats(self) -> Stats:
+        """Levelling is part of a flush, and so counts as no call."""
+        stats = self.allreduce.stats()
+        histogram = Counter(stats.staleness_histogram) - Counter({0: self._levellings})
+        return dataclasses.replace(
+            stats, calls=stats.calls - self._levellings, staleness_histogram=dict(histogram)
+        )
+
+    def _read(self, flat: torch.Tensor) -> torch.Tensor:
+        torch._foreach_copy_(self._views(flat), self.parameters)
+        return flat
+
+    def _write(self, values: torch.Tensor) -> None:
+        """Sets the parameters to `values`, which is used up."""
+        if self._remainder is not None:
+            values += self._remainder
+        torch._foreach_copy_(self.parameters, self._views(values))
+        if self._remainder is not None:
+            torch.sub(values, self._read(self._remainder), out=self._remainder)
+
+    def _add(self, change: torch.Tensor) -> None:
+        """Adds `change`, which is used up, to the parameters."""
+        if self._remainder is None:
+            torch._foreach_add_(self.parameters, self._views(change))
+        else:
+            torch._foreach_add_(self._views(change), self.parameters)
+            self._write(change)
+
     def _views(self, flat: torch.Tensor) -> list[torch.Tensor]:
-        pieces = flat.split([parameter.numel() for parameter in self.parameters])
-        return [piece.view(p.shape) for piece, p in zip(pieces, self.parameters, strict=True)]
+        pieces = flat.split_with_sizes(self._counts)
+        return [piece.view_as(p) for piece, p in zip(pieces, self.parameters, strict=True)]
+
+
+def exchange(buckets: Sequence[Bucket]) -> None:
+    """Replaces each bucket's own update with the average that has arrived."""
+    in_transit: deque[tuple[Bucket, Request]] = deque()
+    for bucket in buckets:
+        if len(in_transit) == _BUCKETS_IN_TRANSIT:
+            Bucket.finish(*in_transit.popleft())
+        in_transit.append((bucket, bucket.start()))
+    while in_transit:
+        Bucket.finish(*in_transit.popleft())
+
+
+def flush(buckets: Sequence[Bucket]) -> dict[str, torch.Tensor]:
+    """The sum of the updates that each bucket has not been given yet, by its name."""
+    results = flush_together([bucket.allreduce._state for bucket in buckets])
+    return {bucket.name: result for bucket, result in zip(buckets, results, strict=True)}
+
+
+def level(buckets: Sequence[Bucket], is_root: bool) -> None:
+    """Gives every rank the root's bits, as the sum of a round to which only the root contributes.
+
+    Unlike a broadcast, this moves all the buckets at once, through memory that they already have.
+    """
+    if is_root:
+        requests = deque(bucket.offer_values() for bucket in buckets)
+        for bucket in buckets:
+            bucket.take_values(requests.popleft().wait())
+    flushed = flush(buckets)
+    if not is_root:
+        for bucket in buckets:
+            bucket.take_values(flushed[bucket.name])
 
 
 def _forms(parameters: list[torch.Tensor]) -> list[tuple[Any, ...]]:

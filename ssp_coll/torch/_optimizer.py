@@ -10,7 +10,6 @@ from weakref import WeakKeyDictionary
 import torch
 
 from ssp_coll._allreduce.builtins import first_present_rank
-from ssp_coll._allreduce.flush import flush_together
 from ssp_coll._allreduce.signature import make_signature
 from ssp_coll._api.allreduce import release, weak_allreduce
 from ssp_coll._api.communicator import Communicator, communicator_of
@@ -18,7 +17,13 @@ from ssp_coll._common.wording import list_ranks
 from ssp_coll._errors import MismatchError, UsageError
 from ssp_coll._runtime.session import Session
 from ssp_coll._runtime.stats import Stats
-from ssp_coll.torch._bucket import UPDATE_DTYPES, Bucket, partition
+from ssp_coll.torch._bucket import Bucket, bucket_contents, exchange, flush, level
+from ssp_coll.torch._checks import check_parameter, is_trained
+from ssp_coll.torch._pace import Pace
+from ssp_coll.torch._scaler import unscale
+from ssp_coll.torch._tensors import copy_from, partition
+
+_BROADCAST_BYTES = 16 << 20
 
 _wrapped_so_far: WeakKeyDictionary[Session, int] = WeakKeyDictionary()
 
@@ -32,14 +37,21 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     Args:
         optimizer: Any `torch.optim` optimizer, made once the model has its device and dtype.
-        staleness: How many steps this rank may be ahead of the slowest. The same on every rank.
+        staleness: How many exchanges this rank may be ahead of the slowest, the same on every rank.
         algorithm: "auto", or an algorithm of `ssp_coll.weak_allreduce`.
         comm: The ranks to average over; by default those of `ssp_coll.init()`.
+        lead: Whether this rank's recent updates stand in for its peers' late ones, until those
+            arrive. It keeps training stable above staleness 0, and a flush leaves no trace of it.
+        buffers: A module, usually the model, whose dense buffers are levelled like the parameters:
+            at the start and by each flush.
+        local_steps: Exchange after every so many steps.
+        local_seconds: Exchange by the clock instead, so that faster ranks take more steps.
 
     Raises:
         UsageError: An argument is invalid, or a parameter is lazy, sparse, sharded, or of a device
             or dtype that cannot be averaged.
-        MismatchError: The ranks' parameters differ in number, shape, dtype or `requires_grad`.
+        MismatchError: The ranks' parameters differ in number, shape, dtype or `requires_grad`,
+            their buffers differ, or only some ranks take local steps.
         SspError: A rank was lost or a wait timed out; see `ssp_coll.weak_allreduce`.
     """
 
@@ -55,6 +67,10 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         staleness: int = 0,
         algorithm: str = "auto",
         comm: Communicator | None = None,
+        lead: bool = True,
+        buffers: torch.nn.Module | None = None,
+        local_steps: int = 1,
+        local_seconds: float | None = None,
     ) -> None:
         # The base class is not initialised: groups, state and hooks are the wrapped optimizer's.
         if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, WeakOptimizer):
@@ -62,25 +78,42 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 f"optimizer must be a plain torch.optim optimizer, not {type(optimizer).__name__}",
                 fix="Pass one such as torch.optim.Adam(model.parameters()).",
             )
-        make_signature(0, "float32", "mean", staleness, "once", algorithm)
+        if not isinstance(buffers, torch.nn.Module | None):
+            raise UsageError(
+                f"buffers must be a module, not a {type(buffers).__name__}",
+                fix="Pass buffers=model.",
+            )
+        make_signature(0, "float32", "sum", staleness, "once", algorithm)
+        self._pace = Pace(local_steps, local_seconds)
+        self._module = buffers
         self.optimizer = optimizer
         for parameter in self._parameters():
-            _check(parameter)
+            check_parameter(parameter)
         self._comm = communicator_of(comm)
         self._session = session = self._comm._session
         session.check_open()
-        self._options = {"staleness": staleness, "algorithm": algorithm, "comm": self._comm}
+        self._options: dict[str, Any] = {
+            "staleness": staleness,
+            "algorithm": algorithm,
+            "lead": lead,
+        }
         self._number = _wrapped_so_far.get(session, 0)
         _wrapped_so_far[session] = self._number + 1
         self._known: set[torch.Tensor] = set()
         self._averaged: set[torch.Tensor] = set()
         self._buckets: list[Bucket] = []
         self._closed = False
+        self._check_same_on_all_ranks(
+            (self._pace.defers, buffers is None, [(b.shape, b.dtype) for b in self._buffers()]),
+            "The optimizer's buffers, or its use of local steps, on {} differ from rank 0's",
+            "Pass the same `buffers`, and `local_steps` or `local_seconds`, on every rank.",
+        )
         self._adopt_parameters()
+        self._level_buffers(0)
         self._stop_listening = session.listen_to_flush_all(self._end_round)
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        """Takes the local step, and exchanges its update. Waits only as the staleness requires.
+        """Takes the local step and, if one is due, an exchange, which waits only for the bound.
 
         Args:
             closure: Goes to the wrapped optimizer's `step`, and sees only this rank's gradients.
@@ -93,18 +126,7 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             UsageError: The wrapper is closed, or a parameter's device, dtype or shape has changed.
             SspError: The exchange can never finish; see `ssp_coll.weak_allreduce`.
         """
-        self._adopt_parameters()
-        with torch.no_grad():
-            for bucket in self._buckets:
-                bucket.remember()
-        loss = None
-        if self._unscale_gradients():
-            loss = self.optimizer.step(*([closure] if closure else []), **kwargs)
-        with torch.no_grad():
-            requests = [bucket.start() for bucket in self._buckets]
-            for bucket, request in zip(self._buckets, requests, strict=True):
-                bucket.apply(request.wait())
-        return loss
+        return self._step(closure, kwargs)
 
     def flush(self) -> None:
         """Waits for every rank to come here, after any number of steps, and holds none up.
@@ -117,8 +139,7 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             SspError: The flush can never finish; see `ssp_coll.flush`.
         """
         self._adopt_parameters()
-        results = flush_together([bucket.allreduce._state for bucket in self._buckets])
-        self._end_round({b.name: result for b, result in zip(self._buckets, results, strict=True)})
+        self._end_round(flush(self._buckets))
 
     def close(self) -> None:
         """Flushes, then frees the buckets. Every rank calls it; a second call is harmless.
@@ -140,7 +161,7 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         Returns:
             The statistics of each bucket of parameters, by its name.
         """
-        return {bucket.name: bucket.allreduce.stats() for bucket in self._buckets}
+        return {bucket.name: bucket.stats() for bucket in self._buckets}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds parameters, which take rank 0's values. Every rank calls it at the same step.
@@ -204,6 +225,26 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def __repr__(self) -> str:
         return f"WeakOptimizer({self.optimizer!r}, staleness={self._options['staleness']})"
 
+    # torch.compile(optimizer.step) would strip this decorator from `step` itself.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
+        self._adopt_parameters()
+        with torch.no_grad():
+            for bucket in self._buckets:
+                if not self._pace.unsent_steps:  # It may hold values from a step that raised.
+                    bucket.forget_values()
+                bucket.remember()
+            finite = unscale(self, self._parameters())
+        loss = self.optimizer.step(*([closure] if closure else []), **kwargs) if finite else None
+        with torch.no_grad():
+            self._pace.after_step(lambda: exchange(self._buckets))
+        return loss
+
+    def _buffers(self) -> list[torch.Tensor]:
+        """Looked up each time, since a module may replace a buffer."""
+        buffers = () if self._module is None else self._module.buffers()
+        return [buffer for buffer in buffers if buffer.layout == torch.strided]
+
     def _parameters(self) -> list[torch.Tensor]:
         return list(dict.fromkeys(p for group in self.param_groups for p in group["params"]))
 
@@ -215,82 +256,52 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             bucket.check_unchanged()
         others = [p for p in self._parameters() if p not in self._averaged]
         new = [p for p in others if p not in self._known]
-        trained = [p for p in others if _is_trained(p)]
+        trained = [p for p in others if is_trained(p)]
         for parameter in new + trained:
-            _check(parameter)
+            check_parameter(parameter)
         if new:
-            self._check_same_on_all_ranks(new)
-            self._take_from(0, new)
+            self._check_same_on_all_ranks(
+                [(tuple(p.shape), p.dtype, is_trained(p)) for p in new],
+                "The optimizer's parameters on {} differ from rank 0's in number, order, shape, "
+                "dtype or requires_grad",
+                "Build the same model and parameter groups on every rank.",
+            )
+            for part in partition(new, _BROADCAST_BYTES):
+                copy_from(0, part, self._comm)
             self._known.update(new)
-        for part in partition(trained):
+        for part in bucket_contents(trained):
             name = f"optimizer {self._number} bucket {len(self._buckets)}"
-            self._buckets.append(Bucket(name, part, **self._options))
+            self._buckets.append(Bucket(name, part, self._comm, **self._options))
             self._averaged.update(part)
 
-    def _check_same_on_all_ranks(self, parameters: list[torch.Tensor]) -> None:
-        forms = [(tuple(p.shape), p.dtype, _is_trained(p)) for p in parameters]
+    def _check_same_on_all_ranks(self, value: Any, message: str, fix: str) -> None:
+        """`message` has a field for the ranks that differ."""
         digests = torch.zeros(self._comm.size, dtype=torch.int64, device="cpu")
-        digests[self._comm.rank] = zlib.crc32(repr(forms).encode())
+        digests[self._comm.rank] = zlib.crc32(repr(value).encode())
         name = f"optimizer {self._number} parameters"
         weak_allreduce(digests, name, out=digests, comm=self._comm)
         release(name, comm=self._comm)
         if odd := (digests != digests[0]).nonzero().flatten().tolist():
-            raise MismatchError(
-                f"The optimizer's parameters on {list_ranks(odd)} differ from rank 0's in number, "
-                "order, shape, dtype or requires_grad",
-                ranks=[0, *odd],
-                fix="Build the same model and parameter groups on every rank.",
-            )
+            raise MismatchError(message.format(list_ranks(odd)), ranks=[0, *odd], fix=fix)
 
-    def _take_from(self, root: int, parameters: list[torch.Tensor]) -> None:
-        if self._comm.size > 1:
-            with torch.no_grad():
-                for parameter in parameters:
-                    parameter.copy_(self._comm.broadcast(parameter, root))
+    def _level_buffers(self, root: int) -> None:
+        if self._module is not None:
+            copy_from(root, self._buffers(), self._comm)
 
     def _end_round(self, flushed: dict[str, Any]) -> None:
         """Takes this optimizer's buckets out of `flushed`."""
         root = first_present_rank(self._session)
-        for bucket in self._buckets:
-            with torch.no_grad():
-                bucket.remember()
-                bucket.apply(flushed.pop(bucket.name))
-                bucket.forget_remainder()
+        with torch.no_grad():
+            if self._pace.defers:
+                # Unsent steps get a round of their own, since flush_all gives no earlier notice.
+                if self._pace.unsent_steps:
+                    exchange(self._buckets)
+                self._pace.restart()
+                for name, rest in flush(self._buckets).items():
+                    flushed[name] += rest
+            for bucket in self._buckets:
+                bucket.forget_values()
+                bucket.settle(flushed.pop(bucket.name))
             # The ranks added the same updates in different orders, so their last bits differ.
-            self._take_from(root, bucket.parameters)
-
-    def _unscale_gradients(self) -> bool:
-        """Acts on what a GradScaler has attached for this step. False if that found an overflow."""
-        if vars(self).get("found_inf"):
-            return False
-        if (scale := vars(self).get("grad_scale")) is not None:
-            inverse = 1 / float(scale)
-            with torch.no_grad():
-                for parameter in self._parameters():
-                    if parameter.grad is not None:
-                        parameter.grad.mul_(inverse)
-        return True
-
-
-def _is_trained(parameter: torch.Tensor) -> bool:
-    return bool(parameter.requires_grad) or parameter.grad is not None
-
-
-def _check(parameter: torch.Tensor) -> None:
-    if torch.nn.parameter.is_lazy(parameter):
-        raise UsageError(
-            "A parameter of a lazy module has no shape yet",
-            fix="Run one forward pass before making the WeakOptimizer.",
-        )
-    if hasattr(parameter, "device_mesh"):
-        raise UsageError("A parameter is a DTensor", fix="Give every rank the whole model.")
-    if parameter.device.type not in ("cpu", "cuda") or parameter.layout != torch.strided:
-        raise UsageError(
-            f"A parameter has device {parameter.device} and layout {parameter.layout}",
-            fix="Use dense parameters on the CPU or a CUDA GPU.",
-        )
-    if _is_trained(parameter) and parameter.dtype not in UPDATE_DTYPES:
-        raise UsageError(
-            f"Parameters of dtype {parameter.dtype} cannot be averaged",
-            fix="Freeze them, or use a float or complex dtype of 16 bits or more.",
-        )
+            level(self._buckets, self._comm.rank == root)
+        self._level_buffers(root)
