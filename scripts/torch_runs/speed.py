@@ -1,20 +1,18 @@
-"""One rank of scripts/measure-torch. All modes get the same model, batches and sleeps."""
+"""Time against DDP. All modes get the same model, batches and sleeps."""
 
 import statistics
 import time
 
 import torch
+from common import comm, say
 from torch import nn
 
-import ssp_coll
 from ssp_coll.experiments import Straggler
 from ssp_coll.torch import WeakOptimizer
 
 STEPS, ROUNDS, WIDTH, BATCH = 100, 3, 128, 32
 MODES = {"ddp": None, "s=0": 0, "s=2": 2, "s=8": 8}
 
-comm = ssp_coll.init()
-torch.distributed.init_process_group("gloo")
 teacher = torch.randn(WIDTH, 10, generator=torch.Generator().manual_seed(0))
 
 
@@ -51,12 +49,7 @@ def train(staleness, straggler, seed):
     return time.perf_counter() - began, loss_on(model, test).item()
 
 
-def say(line):
-    if comm.rank == 0:
-        print(line, flush=True)
-
-
-say(f"# {comm.size} ranks on {comm.transport}, torch {torch.__version__}, Adam, {STEPS} steps")
+say(f"# Adam, {STEPS} steps")
 say(f"# medians of {ROUNDS} interleaved rounds; lr is DDP's times the square root of the ranks")
 say(f"{'straggler':15} {'mode':5} {'seconds':>8} {'range':>13} {'speed-up':>9} {'test loss':>10}")
 for straggler in (None, Straggler.parse("random:0.1:20")):
@@ -70,4 +63,3 @@ for straggler in (None, Straggler.parse("random:0.1:20")):
         median, span = statistics.median(times), f"{min(times):.2f}-{max(times):.2f}"
         figures = f"{median:8.2f} {span:>13} {baseline / median:8.2f}x"
         say(f"{straggler or 'none'!s:15} {mode:5} {figures} {statistics.median(losses):10.3f}")
-torch.distributed.destroy_process_group()
