@@ -82,8 +82,8 @@ def test_divergence_stops_the_run_and_saves_nothing(train, small, sync):
 @pytest.mark.parametrize("step", [(), ("--lr", 0.01)])
 def test_popular_items_stay_stable_at_the_full_staleness(train, mf, step):
     mf("generate", "--out", "dense.csv", "--ratings", 100_000, "--users", 10_000, "--items", 40)
-    options = "--sync", "mpi-pipelined", "--staleness", 8, "--epochs", 15, "--factors", 8
-    result = train("-n", 3, "--data", "dense.csv", *options, *step)
+    options = "--sync mpi-pipelined --staleness 8 --clocks-per-epoch 20 --epochs 6 --factors 8"
+    result = train("-n", 4, "--data", "dense.csv", *options.split(), *step)
     assert result["test_rmse"] < (0.95 if step else 0.75) * result["global_mean_rmse"]
 
 
