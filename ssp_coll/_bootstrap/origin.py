@@ -34,6 +34,8 @@ class Origin:
     marks: tuple[str, ...] = ()
     """Variables that this launcher sets for each rank. The first shows its presence."""
     rank_variable = size_variable = ""
+    joins_once = False
+    """Whether only one process can ever take a rank's place."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.environ = environ
@@ -49,9 +51,13 @@ class Origin:
         os.environ[_CLAIM] = f"{self._place()}:{os.getpid()}"
 
     def refuse_a_ranks_worker(self) -> None:
-        """Raises in a child of multiprocessing that was not given a place of its own."""
+        """Raises in a worker that was not given a place of its own.
+
+        Another child may join on purpose, as when every rank runs each trial in a new process.
+        """
         place, _, owner = self.environ.get(_CLAIM, "").partition(":")
-        if place == self._place() and owner != str(os.getpid()) and _is_multiprocessing_child():
+        taken = place == self._place() and owner != str(os.getpid())
+        if taken and _is_worker(or_any_child=self.joins_once):
             raise UsageError(
                 f"init() was called in a worker that a rank (process {owner}) has started",
                 code="E105",
@@ -184,6 +190,7 @@ class _Srun(Origin):
 
 class _Mpiexec(Origin):
     name = "mpiexec"
+    joins_once = True
     marks: tuple[str, ...] = ("PMI_RANK", "PMIX_RANK", "PMI_ID")
 
     def present(self) -> bool:
@@ -252,11 +259,14 @@ def _status_of(pid: int) -> list[bytes]:
     return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
-def _is_multiprocessing_child() -> bool:
-    if not (process := sys.modules.get("multiprocessing.process")):
+def _is_worker(*, or_any_child: bool) -> bool:
+    """Whether multiprocessing made this process for a data loader or pool, or is importing."""
+    if not (module := sys.modules.get("multiprocessing.process")):
         return False
-    importing_main = getattr(process.current_process(), "_inheriting", False)
-    return importing_main or process.parent_process() is not None
+    process = module.current_process()
+    if getattr(process, "_inheriting", False):  # It is importing the main module again.
+        return True
+    return module.parent_process() is not None and (or_any_child or process.daemon)
 
 
 def _inherited_through(origin: Origin, ancestors: list[dict[str, str]]) -> int:

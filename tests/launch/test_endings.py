@@ -142,6 +142,22 @@ def test_init_in_a_spawned_worker_names_the_main_guard(run_two):
     assert all("if __name__ == '__main__'" in report["text"] for report in result.reports)
 
 
+def test_a_pools_worker_may_not_join_in_its_ranks_place_but_a_trials_process_may(jobs):
+    body = """
+        import multiprocessing
+        def trial():
+            report_error(lambda: report(size=ssp_coll.init(timeout=20).size))
+        if __name__ == "__main__":
+            ssp_coll.init().barrier()
+            for daemon in (True, False):
+                child = multiprocessing.get_context("spawn").Process(target=trial, daemon=daemon)
+                child.start(), child.join()
+    """
+    for result in jobs.by_hand(2, body):
+        refused, joined = result.reports
+        assert (refused.get("code"), joined) == ("E105", {"size": 2})
+
+
 def test_spawned_workers_with_ranks_of_their_own_form_a_job(jobs):
     body = f"""
         import multiprocessing

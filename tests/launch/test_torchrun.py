@@ -63,3 +63,16 @@ def test_two_agents_on_loopback_meet_again_after_one_has_restarted_its_worker(jo
     with hosts(1) as (host,):
         result = together([jobs.start([*host.enter, *torchrun(), *options]) for _ in range(2)])
     assert (result.status, result.reports) == (0, [{"restarts": ["0", "1"]}] * 2), result
+
+
+def test_a_data_loaders_spawned_worker_forms_no_second_job(jobs):
+    body = """
+    from torch.utils.data import DataLoader
+    report_error(ssp_coll.init)
+    if __name__ == "__main__":
+        assert len(list(DataLoader(range(3), num_workers=1, multiprocessing_context="spawn"))) == 3
+    """
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", jobs.script(body)]
+    with hosts(1) as (host,):
+        result = finish(jobs.start([*host.enter, *torchrun(), *options]), patience=150)
+    assert (result.status, [report["code"] for report in result.reports]) == (0, ["E105"] * 2)
