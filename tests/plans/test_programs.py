@@ -27,7 +27,7 @@ def elements_sent(segments, counts=lambda reader: True):
 @both_modes
 @every_algorithm
 @pytest.mark.parametrize("all_segments", [False, pytest.param(True, marks=pytest.mark.cluster)])
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(3600)  # scripts/test-cluster gives it the lowest priority.
 def test_each_result_covers_each_rank_once_up_to_130_ranks(algorithm, stale, all_segments):
     rng = random.Random(0)
     for size in range(1, 131):
