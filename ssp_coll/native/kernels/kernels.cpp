@@ -159,6 +159,10 @@ void reduce(const Reduction& how, void* out, const void* const* inputs, size_t i
   kernels::reduce(kernels::fastest_isa(), how, out, inputs, input_count, count);
 }
 
+PairSum::PairSum(Dtype dtype, size_t count)
+    : pass_(kernels::passes_for(kernels::fastest_isa(), dtype).folds[size_t(Op::sum)].pair),
+      scalars_(count * kernels::scalars_in(dtype)) {}
+
 void copy(Store store, Dtype dtype, void* out, const void* in, size_t count) {
   if (store != Store::string) {
     return reduce({dtype, Op::sum, 1, store == Store::past_cache}, out, &in, 1, count);

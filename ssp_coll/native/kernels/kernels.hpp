@@ -40,6 +40,20 @@ struct Reduction {
 void reduce(const Reduction&, void* out, const void* const* inputs, size_t input_count,
             size_t count);
 
+// `reduce` for the sum of two inputs, with its loop chosen once: for many short arrays of one
+// length.
+class PairSum {
+ public:
+  PairSum(Dtype, size_t count);
+  void operator()(void* out, const void* a, const void* b) const {
+    pass_(out, a, b, scalars_, 1, false);
+  }
+
+ private:
+  void (*pass_)(void*, const void*, const void*, size_t, uint32_t, bool);
+  size_t scalars_;
+};
+
 // How a copy writes its target.
 enum class Store : uint8_t {
   vector,

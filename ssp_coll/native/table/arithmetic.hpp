@@ -11,11 +11,12 @@ namespace ssp::table {
 class RowArithmetic {
  public:
   explicit RowArithmetic(const Shape& shape)
-      : shape_(shape), sum_{shape.delta_dtype(), Op::sum}, wide_(shape.widens() ? shape.cols : 0) {}
+      : shape_(shape),
+        sum_(shape.delta_dtype(), shape.cols),
+        wide_(shape.widens() ? shape.cols : 0) {}
 
   void add_deltas(void* out, const void* first, const void* second) const {
-    const void* inputs[] = {first, second};
-    reduce(sum_, out, inputs, 2, shape_.cols);
+    sum_(out, first, second);
   }
 
   // Owners and caches both use this, so that equal rows and deltas give equal bits.
@@ -33,7 +34,7 @@ class RowArithmetic {
 
  private:
   const Shape shape_;
-  const Reduction sum_;
+  const PairSum sum_;
   std::vector<float> wide_;
 };
 

@@ -16,7 +16,7 @@ Cache::Cache(const Shape& shape, int rank, size_t budget)
              shape.row_bytes()),
       requests_(shape.ranks) {}
 
-Slot Cache::open(uint64_t row, int owner, bool one_use) {
+Slot Cache::open(uint64_t row, bool one_use) {
   if (const Slot slot = store_.find(row)) {
     if (!one_use) store_.tag(slot) = store_.tag(slot) % kUnreadPush | kRead;
     return slot;
@@ -27,7 +27,7 @@ Slot Cache::open(uint64_t row, int owner, bool one_use) {
   store_.tag(slot) = kFetching | kPinned | (one_use ? kMostUnreadPushes * kUnreadPush : 0);
   ++pinned_;
   ++fetching_;
-  requests_[owner].push_back(row);
+  requests_[shape_.home(row).owner].push_back(row);
   return slot;
 }
 
@@ -52,10 +52,13 @@ void Cache::forget(Slot slot) {
   store_.erase(slot);
 }
 
-void Cache::add_sent(uint64_t row, const std::byte* delta) {
-  const Slot slot = store_.find(row);
-  if (slot == kNoSlot || fetching(slot)) return;
-  arithmetic_.add(store_.data(slot), store_.data(slot), delta);
+void Cache::add_sent(const Batch& deltas) {
+  for (size_t index = 0; index < deltas.count; ++index) {
+    prefetch_ahead(deltas.rows + index, deltas.count - index);
+    const Slot slot = store_.find(deltas.rows[index]);
+    if (slot == kNoSlot || fetching(slot)) continue;
+    arithmetic_.add(store_.data(slot), store_.data(slot), deltas.at(index));
+  }
 }
 
 bool Cache::accepts(Slot slot, bool reply) {
@@ -78,6 +81,9 @@ bool Cache::accepts(Slot slot, bool reply) {
 void Cache::update(const Batch& values, bool replies, const std::vector<Batch>& unseen) {
   replaced_.clear();
   for (size_t index = 0; index < values.count; ++index) {
+    prefetch_ahead(values.rows + index, values.count - index);
+    if (index + kLookAhead < values.count)
+      prefetch_row(values.at(index + kLookAhead), values.stride);
     const Slot slot = store_.find(values.rows[index]);
     if (slot == kNoSlot || !accepts(slot, replies)) continue;
     std::memcpy(store_.data(slot), values.at(index), values.stride);

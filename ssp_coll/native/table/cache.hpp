@@ -29,14 +29,18 @@ class Cache {
 
   // The row's slot. If the row must be fetched, the slot is pinned. Returns kNoSlot if all are.
   // A row that is fetched for `one_use` is given up as soon as it changes.
-  Slot open(uint64_t row, int owner, bool one_use);
+  Slot open(uint64_t row, bool one_use);
   bool pinned(Slot slot) const { return store_.tag(slot) & kPinned; }
   void unpin(Slot);
   bool fetching() const { return fetching_ > 0; }
   bool fetching(Slot slot) const { return store_.tag(slot) & kFetching; }
   const std::byte* value(Slot slot) const { return store_.data(slot); }
 
-  void add_sent(uint64_t row, const std::byte* delta);
+  [[gnu::always_inline]] void prefetch_ahead(const uint64_t* rows, size_t count) const {
+    store_.prefetch_ahead(rows, count);
+  }
+
+  void add_sent(const Batch& deltas);
   // Takes in an owner's replies or pushes. `unseen` are the increments that crossed them.
   void update(const Batch& values, bool replies, const std::vector<Batch>& unseen);
 

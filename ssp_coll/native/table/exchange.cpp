@@ -9,7 +9,7 @@ namespace ssp::table {
 namespace {
 
 constexpr size_t kAllOutboxesBytes = 2 << 20;
-constexpr size_t kMostPayloadBytes = 128 << 10;
+constexpr size_t kMostPayloadBytes = 256 << 10;
 constexpr size_t kIdBytes = sizeof(uint64_t);
 
 size_t data_offset(size_t count) { return aligned(count * kIdBytes); }
@@ -133,9 +133,15 @@ void Table::apply(int peer, Topic topic, const Batch& batch) {
     }
     return cache_->update(batch, topic == Topic::replies, unseen_);
   }
+  indices_.resize(batch.count);
+  for (size_t at = 0; at < batch.count; ++at)
+    indices_[at] = own_index(batch.rows[at] & ~kForgetBit);
   for (size_t at = 0; at < batch.count; ++at) {
-    if (at + Shard::kLookAhead < batch.count) prefetch_if_own(batch.rows[at + Shard::kLookAhead]);
-    const uint64_t index = own_index(batch.rows[at] & ~kForgetBit);
+    if (at + kLookAhead < batch.count) {
+      owner_->prefetch(indices_[at + kLookAhead]);
+      prefetch_row(batch.at(at + kLookAhead), batch.stride);
+    }
+    const uint64_t index = indices_[at];
     if (topic == Topic::increments) {
       owner_->add(index, batch.at(at), peer);
     } else if (topic == Topic::assignments) {
@@ -206,8 +212,8 @@ bool Table::send_increments(int peer) {
     *rows++ = row;
     std::memcpy(data, delta, bytes);
     data += bytes;
-    if (!assigning_) cache_->add_sent(row, delta);
   });
+  if (!assigning_) cache_->add_sent(batch_at(next_payload(peer), topic, count));
   post(peer, topic, count);
   return true;
 }
@@ -223,7 +229,9 @@ bool Table::send_rows(int peer, Topic topic) {
   const size_t bytes = stride(topic);
   auto* rows = reinterpret_cast<uint64_t*>(next_payload(peer));
   std::byte* data = next_payload(peer) + data_offset(indices_.size());
-  for (uint64_t index : indices_) {
+  for (size_t at = 0; at < indices_.size(); ++at) {
+    if (at + kLookAhead < indices_.size()) owner_->prefetch(indices_[at + kLookAhead]);
+    const uint64_t index = indices_[at];
     *rows++ = shape_.row_at({rank_, index});
     std::memcpy(data, owner_->row(index), bytes);
     data += bytes;

@@ -18,10 +18,8 @@ class IndexSet {
 
   void insert(uint64_t index) {
     uint64_t& word = words_[index / 64];
-    if (word == 0) {
-      occupied_[index / 4096] |= bit(index / 64);
-      ++occupied_words_;
-    }
+    occupied_[index / 4096] |= bit(index / 64);
+    occupied_words_ += word == 0;
     word |= bit(index);
   }
 

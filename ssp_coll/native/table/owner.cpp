@@ -6,6 +6,8 @@ namespace ssp::table {
 
 Owner::Owner(std::shared_ptr<Shard> shard)
     : shard_(std::move(shard)),
+      first_row_(shard_->at(0)),
+      row_bytes_(shard_->shape.row_bytes()),
       arithmetic_(shard_->shape),
       reader_bytes_((shard_->shape.ranks + 7) / 8),
       cached_by_(shard_->rows * reader_bytes_),
@@ -16,21 +18,21 @@ Owner::Owner(std::shared_ptr<Shard> shard)
 }
 
 void Owner::add(uint64_t index, const std::byte* delta, int writer) {
-  arithmetic_.add(shard_->at(index), shard_->at(index), delta);
+  arithmetic_.add(row(index), row(index), delta);
   // The writer has made the same sum in its cache.
   mark_changed(index, writer);
 }
 
 void Owner::assign(uint64_t index, const std::byte* value) {
-  arithmetic_.assign(shard_->at(index), value);
+  arithmetic_.assign(row(index), value);
   mark_changed(index, -1);
 }
 
 void Owner::mark_changed(uint64_t index, int except) {
   for (int first = 0; first < static_cast<int>(readers_.size()); first += 8) {
-    for (unsigned bits = reader_bits(index, first); bits != 0; bits &= bits - 1) {
-      const int reader = first + __builtin_ctz(bits);
-      if (reader != except) readers_[reader].changed.insert(index);
+    const unsigned spared = except >= first && except < first + 8 ? 1u << (except - first) : 0;
+    for (unsigned bits = reader_bits(index, first) & ~spared; bits != 0; bits &= bits - 1) {
+      readers_[first + __builtin_ctz(bits)].changed.insert(index);
     }
   }
 }

@@ -7,6 +7,7 @@
 #include "ssp_coll/native/table/arithmetic.hpp"
 #include "ssp_coll/native/table/index_set.hpp"
 #include "ssp_coll/native/table/order.hpp"
+#include "ssp_coll/native/table/prefetch.hpp"
 #include "ssp_coll/native/table/shard.hpp"
 
 namespace ssp::table {
@@ -16,8 +17,11 @@ class Owner {
  public:
   explicit Owner(std::shared_ptr<Shard>);
 
-  const std::byte* row(uint64_t index) const { return shard_->at(index); }
-  void prefetch(uint64_t index) const { shard_->prefetch(index); }
+  std::byte* row(uint64_t index) const { return first_row_ + index * row_bytes_; }
+  [[gnu::always_inline]] void prefetch(uint64_t index) const {
+    prefetch_row(row(index), row_bytes_);
+    __builtin_prefetch(&cached_by_[index * reader_bytes_]);
+  }
   void add(uint64_t index, const std::byte* delta, int writer);
   void assign(uint64_t index, const std::byte* value);
 
@@ -53,6 +57,8 @@ class Owner {
   void mark_changed(uint64_t index, int except);
 
   std::shared_ptr<Shard> shard_;
+  std::byte* const first_row_;
+  const size_t row_bytes_;
   RowArithmetic arithmetic_;
   const size_t reader_bytes_;
   Zeroed<uint8_t> cached_by_;  // for each row, a bit for each rank

@@ -3,12 +3,13 @@
 namespace ssp::table {
 
 Pending::Pending(const Shape& shape, size_t budget)
-    : delta_bytes_(shape.delta_bytes()),
+    : shape_(shape),
+      delta_bytes_(shape.delta_bytes()),
       arithmetic_(shape),
       store_(RowStore::capacity_for(budget, delta_bytes_, shape.rows), delta_bytes_),
       queues_(shape.ranks) {}
 
-bool Pending::add(uint64_t row, int owner, const std::byte* delta) {
+bool Pending::add(uint64_t row, const std::byte* delta) {
   if (const Slot slot = store_.find(row)) {
     arithmetic_.add_deltas(store_.data(slot), store_.data(slot), delta);
     return true;
@@ -19,7 +20,7 @@ bool Pending::add(uint64_t row, int owner, const std::byte* delta) {
   }
   const Slot slot = store_.insert(row);
   std::memcpy(store_.data(slot), delta, delta_bytes_);
-  Queue& queue = queues_[owner];
+  Queue& queue = queues_[shape_.home(row).owner];
   (queue.first == kNoSlot ? queue.first : store_.tag(queue.last)) = slot;
   queue.last = slot;
   ++queue.queued;

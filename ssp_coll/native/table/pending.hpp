@@ -19,7 +19,7 @@ class Pending {
     return slot == kNoSlot ? nullptr : store_.data(slot);
   }
   // Returns false if there is no room, and then makes everything due.
-  bool add(uint64_t row, int owner, const std::byte* delta);
+  bool add(uint64_t row, const std::byte* delta);
   // This rank has come to `position`, so everything is due.
   void reach(Position position);
 
@@ -58,6 +58,7 @@ class Pending {
 
   static void settle(Queue&);
 
+  const Shape shape_;
   const size_t delta_bytes_;
   RowArithmetic arithmetic_;
   RowStore store_;

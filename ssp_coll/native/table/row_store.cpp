@@ -16,10 +16,15 @@ RowStore::RowStore(Slot capacity, size_t row_bytes)
       row_bytes_(row_bytes),
       entries_(capacity + 1),
       buckets_(2 * size_t{capacity}),
-      data_(capacity * row_bytes) {}
+      data_(capacity * row_bytes) {
+  entries_.ask_for_huge_pages();
+  buckets_.ask_for_huge_pages();
+  data_.ask_for_huge_pages();
+}
 
 Slot RowStore::insert(uint64_t row) {
-  if (++size_ > bucket_count_) double_buckets();
+  // With few rows in a bucket, the first is usually the one that is wanted.
+  if (++size_ > bucket_count_ / 4 && bucket_count_ <= capacity_) double_buckets();
   const Slot slot = free_ == kNoSlot ? size_ : std::exchange(free_, entries_[free_].next);
   entries_[slot] = {row, kNoSlot, 0};
   link(slot);

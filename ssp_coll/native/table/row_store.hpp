@@ -1,6 +1,7 @@
 // A fixed number of slots for rows, found by row id.
 #pragma once
 
+#include "ssp_coll/native/table/prefetch.hpp"
 #include "ssp_coll/native/table/shape.hpp"
 #include "ssp_coll/native/table/zeroed.hpp"
 
@@ -27,6 +28,14 @@ class RowStore {
     Slot slot = bucket(row);
     while (slot != kNoSlot && entries_[slot].row != row) slot = entries_[slot].next;
     return slot;
+  }
+  // For a loop that is at `rows[0]` and has `count` rows left. A row takes two steps to reach.
+  [[gnu::always_inline]] void prefetch_ahead(const uint64_t* rows, size_t count) const {
+    if (count <= 2 * kLookAhead) return;
+    __builtin_prefetch(&bucket(rows[2 * kLookAhead]));
+    const Slot likely = std::max<Slot>(bucket(rows[kLookAhead]), 1);
+    __builtin_prefetch(&entries_[likely]);
+    prefetch_row(data(likely), row_bytes_);
   }
   // The row must be absent and the store not full. Slots run from 1 to the capacity.
   Slot insert(uint64_t row);

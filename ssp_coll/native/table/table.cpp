@@ -83,35 +83,35 @@ bool Table::step() {
   return false;
 }
 
-// Checked again here, because another thread could write to the caller's array.
-uint64_t Table::row_of_call(size_t index) const {
-  const uint64_t row = call_.rows[index];
-  if (row >= shape_.rows) throw std::out_of_range("row ids were changed during a call");
-  return row;
-}
-
-void Table::prefetch_if_own(uint64_t row) const {
-  const RowHome home = shape_.home(row);
-  if (home.owner == rank_ && row < shape_.rows) owner_->prefetch(home.index);
+void Table::split_next_rows() {
+  const size_t end = std::min(call_.count, work_.split + rows_per_turn_);
+  split_.fill(shape_, rank_, call_.rows, std::exchange(work_.split, end), end);
 }
 
 bool Table::step_inc() {
-  const size_t end = std::min(call_.count, work_.done + rows_per_turn_);
-  for (; work_.done < end; ++work_.done) {
-    if (work_.done + Shard::kLookAhead < end)
-      prefetch_if_own(call_.rows[work_.done + Shard::kLookAhead]);
-    const uint64_t row = row_of_call(work_.done);
-    const std::byte* delta = call_.data + work_.done * shape_.delta_bytes();
-    const auto [owner, index] = shape_.home(row);
-    if (owner == rank_ && assigning_) {
+  if (split_.done()) split_next_rows();
+  RowList& own = split_.own;
+  for (const size_t bytes = shape_.delta_bytes(); own.left() > 0; ++own.next) {
+    if (own.left() > kLookAhead) owner_->prefetch(own.rows[own.next + kLookAhead]);
+    prefetch_callers_row(own, bytes);
+    const uint64_t index = own.rows[own.next];
+    const std::byte* delta = call_.data + own.places[own.next] * bytes;
+    if (assigning_) {
       owner_->assign(index, delta);
-    } else if (owner == rank_ && !shape_.widens()) {
+    } else if (!shape_.widens()) {
       owner_->add(index, delta, rank_);
-    } else if (!pending_->add(row, owner, delta)) {
+    } else if (!pending_->add(shape_.row_at({rank_, index}), delta)) {
       return false;
     }
   }
-  if (end == call_.count) finish();
+  RowList& others = split_.others;
+  for (const size_t bytes = shape_.delta_bytes(); others.left() > 0; ++others.next) {
+    prefetch_callers_row(others, bytes);
+    const uint64_t row = others.rows[others.next];
+    const std::byte* delta = call_.data + others.places[others.next] * bytes;
+    if (!pending_->add(row, delta)) return false;
+  }
+  if (work_.split == call_.count) finish();
   return !finished();
 }
 
@@ -124,40 +124,57 @@ bool Table::step_get() {
       work_.staleness = std::max(work_.staleness, position_.clock - clock);
     }
   }
-  if (cache_->fetching()) return false;
-  for (const auto [index, slot] : misses_) {
-    deliver(index, row_of_call(index), cache_->value(slot));
-    cache_->unpin(slot);
-  }
-  misses_.clear();
-
-  const size_t end = std::min(call_.count, work_.done + rows_per_turn_);
-  for (; work_.done < end; ++work_.done) {
-    if (work_.done + Shard::kLookAhead < end)
-      prefetch_if_own(call_.rows[work_.done + Shard::kLookAhead]);
-    const uint64_t row = row_of_call(work_.done);
-    const auto [owner, index] = shape_.home(row);
-    if (owner == rank_) {
-      deliver(work_.done, row, owner_->row(index));
-      continue;
+  if (!cache_->fetching()) {
+    for (const auto [row, place, slot] : misses_) {
+      deliver(place, row, cache_->value(slot));
+      cache_->unpin(slot);
     }
-    const Slot slot = cache_->open(row, owner, call_.bulk);
-    if (slot == kNoSlot) break;
-    if (cache_->pinned(slot)) {
-      misses_.push_back({work_.done, slot});
-    } else {
-      deliver(work_.done, row, cache_->value(slot));
-    }
+    misses_.clear();
   }
-  if (!misses_.empty()) return false;
-  if (work_.done == call_.count) finish();
-  return !finished();
+  // Reading goes on while rows are fetched. Own rows come second, so that requests leave early.
+  if (split_.done() && misses_.size() < rows_per_turn_) split_next_rows();
+  if (split_.others.left() > 0) return read_other_rows();
+  read_own_rows();
+  if (work_.split < call_.count) return misses_.size() < rows_per_turn_;
+  if (misses_.empty()) finish();
+  return false;
 }
 
-void Table::deliver(size_t index, uint64_t row, const std::byte* value) {
-  std::byte* out = call_.data + index * shape_.row_bytes();
+// Returns false if the cache has no room until the rows that are being fetched have come.
+bool Table::read_other_rows() {
+  for (RowList& others = split_.others; others.left() > 0; ++others.next) {
+    cache_->prefetch_ahead(&others.rows[others.next], others.left());
+    prefetch_callers_row(others, row_bytes_);
+    const uint64_t row = others.rows[others.next];
+    const Slot slot = cache_->open(row, call_.bulk);
+    if (slot == kNoSlot) return false;
+    if (cache_->pinned(slot)) {
+      misses_.push_back({row, others.places[others.next], slot});
+    } else {
+      deliver(others.places[others.next], row, cache_->value(slot));
+    }
+  }
+  return true;
+}
+
+void Table::read_own_rows() {
+  for (RowList& own = split_.own; own.left() > 0; ++own.next) {
+    if (own.left() > kLookAhead) owner_->prefetch(own.rows[own.next + kLookAhead]);
+    prefetch_callers_row(own, row_bytes_);
+    const uint64_t index = own.rows[own.next];
+    // Only a 16-bit table keeps increments to its own rows pending.
+    if (shape_.widens()) {
+      deliver(own.places[own.next], shape_.row_at({rank_, index}), owner_->row(index));
+    } else {
+      std::memcpy(call_.data + own.places[own.next] * row_bytes_, owner_->row(index), row_bytes_);
+    }
+  }
+}
+
+void Table::deliver(size_t place, uint64_t row, const std::byte* value) {
+  std::byte* out = call_.data + place * row_bytes_;
   if (const std::byte* delta = pending_->find(row)) return arithmetic_.add(out, value, delta);
-  std::memcpy(out, value, shape_.row_bytes());
+  std::memcpy(out, value, row_bytes_);
 }
 
 void Table::step_flush() {
@@ -222,7 +239,7 @@ std::set<int> Table::awaited_neighbours() const {
     if (before(peer.complete, *need()) || !peer.outbox.has_room()) silent.insert(rank);
   }
   for (const Miss& miss : misses_) {
-    if (cache_->fetching(miss.slot)) silent.insert(shape_.home(call_.rows[miss.index]).owner);
+    if (cache_->fetching(miss.slot)) silent.insert(shape_.home(miss.row).owner);
   }
   return late.empty() ? silent : late;
 }

@@ -9,6 +9,7 @@
 #include "ssp_coll/native/table/mail.hpp"
 #include "ssp_coll/native/table/owner.hpp"
 #include "ssp_coll/native/table/pending.hpp"
+#include "ssp_coll/native/table/split.hpp"
 
 namespace ssp::table {
 
@@ -33,7 +34,10 @@ class Table final : public Channel {
   // The call's arrays must stay valid until it has finished or been abandoned.
   void begin(const Call&);
   void begin_flush(std::string remark);
-  void abandon() { call_ = {}; }
+  void abandon() {
+    call_ = {};
+    split_.clear();
+  }
   // What the ranks that were in the last flush said there.
   const std::map<int, std::string>& remarks() const { return remarks_; }
 
@@ -63,12 +67,13 @@ class Table final : public Channel {
     std::string remarks[2];  // it can be one flush ahead
   };
   struct Miss {
-    size_t index;
+    uint64_t row;
+    size_t place;
     Slot slot;
   };
   // How the call is getting on.
   struct Work {
-    size_t done = 0;
+    size_t split = 0;  // rows that have gone into `split_`
     bool reading = false;
     uint64_t staleness = 0;
     int cause = -1;
@@ -91,9 +96,14 @@ class Table final : public Channel {
   void move_to(Position);
   bool is_complete_enough();
   uint64_t clock_in_this_round(Position) const;
-  uint64_t row_of_call(size_t index) const;
-  void prefetch_if_own(uint64_t row) const;
-  void deliver(size_t index, uint64_t row, const std::byte* value);
+  void split_next_rows();
+  [[gnu::always_inline]] void prefetch_callers_row(const RowList& list, size_t bytes) const {
+    if (list.left() <= kLookAhead) return;
+    prefetch_row(call_.data + list.places[list.next + kLookAhead] * bytes, bytes);
+  }
+  void read_own_rows();
+  bool read_other_rows();
+  void deliver(size_t place, uint64_t row, const std::byte* value);
 
   void allocate_mailboxes();
   void consume(int peer, const Message&);
@@ -117,6 +127,7 @@ class Table final : public Channel {
   std::byte* next_payload(int peer) const;
 
   const Shape shape_;
+  const size_t row_bytes_ = shape_.row_bytes();
   const uint64_t staleness_;
   const size_t rows_per_turn_;
   size_t largest_payload_ = 0;
@@ -129,6 +140,7 @@ class Table final : public Channel {
   Position position_;
   Call call_;
   Work work_;
+  Split split_;
   std::vector<Miss> misses_;
   bool assigning_ = false;
   std::string remark_;
