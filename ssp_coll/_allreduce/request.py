@@ -19,8 +19,10 @@ class Request:
     __module__ = "ssp_coll"
     _result: Any = None  # for __del__, if an interrupt cuts __init__ short
 
-    def __init__(self, state: AllreduceState) -> None:
+    def __init__(self, state: AllreduceState, target: Any = None) -> None:
+        """`target` is the result itself, if the engine has taken the call natively."""
         self._state = state
+        self._target = target
         self._result = _UNFINISHED
 
     @timed
@@ -45,6 +47,17 @@ class Request:
         Raises:
             SspError: The call can never finish; see `ssp_coll.weak_allreduce`.
         """
+        try:
+            if (
+                self._result is _UNFINISHED
+                and self._target is not None
+                and self._state.channel.collect_at_once()
+            ):
+                self._result = self._target
+                return self._result
+        except BaseException as error:
+            self._state.poison(error)
+            raise
         self._settle(self._block)
         return self._result
 
@@ -72,7 +85,12 @@ class Request:
             if not advance():
                 return False
             state.check_usable()
-            if finish := state.channel.result():  # Unless another thread's wait came first.
+            if self._result is not _UNFINISHED:  # Another thread's wait came first.
+                return True
+            if self._target is not None:
+                self._result = self._target
+                state.channel.collect()
+            elif finish := state.channel.result():
                 self._result = finish()
                 state.channel.collect()
         except BaseException as error:

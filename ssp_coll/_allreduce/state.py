@@ -9,16 +9,15 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
-
 import rdma
 from ssp_coll import _engine
+from ssp_coll._allreduce.fast_arguments import form_to_take
 from ssp_coll._allreduce.request import Request
 from ssp_coll._allreduce.signature import Signature, native_spec
 from ssp_coll._arrays import views
 from ssp_coll._arrays.devices import HOST, Device, Gpu
 from ssp_coll._arrays.dtypes import storage_dtype
-from ssp_coll._arrays.views import Array, Kind, View
+from ssp_coll._arrays.views import Kind, View
 from ssp_coll._common.log import log
 from ssp_coll._errors import ResourceError, UnwaitedRequestWarning, UsageError
 from ssp_coll._runtime.collective import PLAN, Collective
@@ -143,8 +142,8 @@ class AllreduceState(Collective):
                 self._gpu_options(kind.device.index) if isinstance(kind.device, Gpu) else None,
             )
             self._device = kind.device
-        if kind.device is HOST and dtype != "bfloat16" and not session.observer:
-            channel.fast_dtype = self._storage
+        if kind.device is HOST and not session.observer:
+            channel.fast.dtype = self._storage
         return channel
 
     def _gpu_options(self, gpu: int) -> tuple[int, tuple[int, ...], _engine.GpuDirect, bool]:
@@ -191,20 +190,22 @@ class AllreduceState(Collective):
         if self.session.observer and not self.builtin:
             self.session.observer.before_call(self.name)
         # The engine takes over calls like this one, which leave `kind` as it is.
-        is_simple = type(x) is np.ndarray or given.kind.form in ("number", "scalar")
-        fast_type = type(x) if is_simple else None
+        fast, fast_form = channel.fast, form_to_take(x, given.kind, given.dtype)
         request = self._begin(
             channel.begin, device.address(source), device.address(target), finish, blocking
         )
         # No call may follow, since Python could raise an interrupt there and leave the name usable.
-        self.kind, channel.fast_type = given.kind, fast_type
+        self.kind, (fast.type, fast.tensor_views) = given.kind, fast_form
         return request
 
-    def abstain(self, out: Array) -> int:
-        """Takes part in a call at staleness 0 without contributing. Returns how many ranks did."""
+    def pass_on(self, source: int, target: int, kept: object) -> bool:
+        """A blocking call at staleness 0 on host addresses, which `kept` keeps valid.
+
+        A `source` of 0 contributes nothing. Returns whether any rank did contribute.
+        """
         self.check_usable()
-        self._begin(self.channel.begin, 0, HOST.address(out), lambda: out, True).wait()
-        return self.channel.contributors()
+        self._begin(self.channel.begin, source, target, lambda: kept, True).wait()
+        return self.channel.contributors() > 0
 
     def start_flush(self, *, in_flush_all: bool = False) -> Request:
         """The caller waits for it, and poisons the name if anything stops it."""

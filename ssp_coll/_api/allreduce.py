@@ -214,7 +214,7 @@ class WeakAllreduce(FastCall):
             UsageError: An argument is bad, or the name's last call is unfinished.
             SspError: The name or the job has failed.
         """
-        return self._state.start(x, out)
+        return self._start(x, out)
 
     @timed
     def buffer(self) -> Any:

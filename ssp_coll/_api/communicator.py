@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import Any
 
 from ssp_coll._allreduce import builtins
+from ssp_coll._allreduce.broadcast import Broadcaster
 from ssp_coll._common.log import show_log
 from ssp_coll._errors import UsageError
 from ssp_coll._runtime import shutdown
@@ -28,6 +29,7 @@ class Communicator:
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._broadcaster = Broadcaster(session)
         FAST_CALLS[self] = session.names.fast_calls
 
     @property
@@ -60,23 +62,25 @@ class Communicator:
         builtins.barrier(self._session)
 
     @timed_as_blocked
-    def broadcast(self, x: Any, root: int = 0) -> Any:
+    def broadcast(self, x: Any, root: int = 0, *, out: Any = None) -> Any:
         """Gives every rank a copy of the root's `x`. Ranks that have ended hold nobody up.
 
         Args:
             x: On the root, an array of any plain dtype, a tensor or a number. Elsewhere it only
                 sets the kind of the result, and may be None.
             root: The rank that sends, the same on every rank.
+            out: An array of the root's shape and dtype for the result, which may be `x`.
 
         Returns:
-            The copy.
+            `out`, or else a new copy.
 
         Raises:
             UsageError: An argument is bad. Nothing was sent.
-            MismatchError: The ranks name different roots, or the root has ended.
+            MismatchError: The ranks name different roots, the root has ended, or this rank's `out`
+                is not like the root's `x`.
             SspError: The wait can never end; see `ssp_coll.weak_allreduce`.
         """
-        return builtins.broadcast(self._session, x, root)
+        return self._broadcaster.broadcast(x, root, out)
 
     def close(self) -> None:
         """Ends this rank cleanly, and serves the others until all have ended.

@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
-from ssp_coll._plans import direct, halving_doubling, hierarchical, hypercube, ring, shard
+from ssp_coll._plans import (
+    broadcast,
+    direct,
+    halving_doubling,
+    hierarchical,
+    hypercube,
+    ring,
+    shard,
+)
 from ssp_coll._plans.auto import choose_algorithm
 from ssp_coll._plans.model import OWN, Node, Segment
 from ssp_coll._plans.rank_map import RankMap
@@ -18,6 +26,7 @@ _BUILDERS = {
     "hierarchical": hierarchical.build,
 }
 ALGORITHMS = tuple(_BUILDERS)
+_BUILDERS["broadcast"] = broadcast.build  # not on offer: its sums would differ between ranks
 
 
 def program(

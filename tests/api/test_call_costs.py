@@ -88,3 +88,20 @@ def python_frames_of_calls(comm):
 def test_a_repeated_call_runs_no_python():
     with Job(1) as job:
         assert job.run(python_frames_of_calls) == [[]]
+
+
+def python_frames_of_other_calls(comm):
+    x, frames = np.ones(3), set()
+    reduce = ssp_coll.WeakAllreduce("x", 3, "f8")
+    for profile in (None, lambda frame, *_: frames.add(frame.f_code.co_name)):
+        sys.setprofile(profile)
+        reduce.start(x).wait()
+        comm.broadcast(x, out=x)
+        sys.setprofile(None)
+    return frames
+
+
+def test_a_repeated_start_or_broadcast_checks_nothing_in_python():
+    with Job(1) as job:
+        [frames] = job.run(python_frames_of_other_calls)
+    assert {"start", "broadcast"} <= frames and not {"view", "check_usable"} & frames

@@ -14,7 +14,16 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from ssp_coll import SspError, UsageError, WeakAllreduce, flush_all, release, stats, weak_allreduce
+from ssp_coll import (
+    SspError,
+    UsageError,
+    WeakAllreduce,
+    flush_all,
+    init,
+    release,
+    stats,
+    weak_allreduce,
+)
 from support.faults import assert_raised, block_in, shm_and_tcp, steps, wait_until
 from support.ranks import Job, on_ranks
 from support.usage import is_running
@@ -134,15 +143,16 @@ def interrupted_at(point, call, x):
     return False
 
 
-@pytest.mark.parametrize("form", ["by name", "persistent", "start"])
+@pytest.mark.parametrize("form", ["by name", "persistent", "start", "native start"])
 @on_ranks(1)
 def test_no_interrupt_lets_a_retry_count_twice(comm, form):
-    x = np.ones(8)[::2]  # Strided, so that the call goes through Python.
+    # A strided x goes through Python.
+    x = np.ones(4) if form == "native start" else np.ones(8)[::2]
     poisoned = []
     for point in itertools.count():
         call = open_call(x, by_name=form == "by name")
         requests = []
-        begin = (lambda x: requests.append(call.start(x))) if form == "start" else call  # noqa: B023
+        begin = (lambda x: requests.append(call.start(x))) if "start" in form else call  # noqa: B023
         if not interrupted_at(point, begin, x):
             break
         try:
@@ -156,6 +166,28 @@ def test_no_interrupt_lets_a_retry_count_twice(comm, form):
         request.wait()
     release("x")
     assert set(poisoned) == {"E109"}
+
+
+def interrupt_broadcasts(_, x):
+    codes = set()
+    for point in itertools.count():
+        with init() as comm:
+            comm.broadcast(x)
+            if not interrupted_at(point, comm.broadcast, x):
+                return codes
+            try:
+                comm.broadcast(x)
+            except SspError as error:
+                codes.add(error.code)
+            else:
+                headers = comm._session.names.get("broadcast", builtin=True).stats().calls
+                assert headers == 2, f"broadcast twice after an interrupt at point {point}"
+
+
+@pytest.mark.parametrize("x", [np.array("ab"), np.ones(200)], ids=["in the header", "in pieces"])
+def test_no_interrupt_lets_a_retry_broadcast_twice(x):
+    with Job(1, join=False) as job:
+        assert job.run(interrupt_broadcasts, x) == [{"E109"}]
 
 
 @on_ranks(1)

@@ -1,5 +1,3 @@
-// NumPy's own API is used here because the buffer protocol would double the cost of a small call.
-#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
@@ -8,15 +6,12 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
-#include <numpy/arrayobject.h>
 
-#include <algorithm>
-#include <functional>
-#include <numeric>
 #include <utility>
 
 #include "ssp_coll/native/allreduce/allreduce.hpp"
 #include "ssp_coll/native/python/bindings.hpp"
+#include "ssp_coll/native/python/fast_arguments.hpp"
 
 namespace ssp {
 namespace {
@@ -37,21 +32,10 @@ Program to_program(const ProgramTuples& segments) {
   return program;
 }
 
-PyArrayObject* as_array(nb::handle object) {
-  return reinterpret_cast<PyArrayObject*>(object.ptr());
-}
-
-nb::object new_array(nb::handle dtype, const std::vector<npy_intp>& shape, void* data) {
-  PyObject* array = PyArray_NewFromDescr(
-      &PyArray_Type, reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr()), shape.size(),
-      shape.data(), nullptr, data, data ? NPY_ARRAY_CARRAY : 0, nullptr);
-  if (!array) throw nb::python_error();
-  return nb::steal(array);
-}
-
 nb::object array_at(uintptr_t address, const std::vector<npy_intp>& shape, nb::handle dtype,
                     nb::object keeper) {
-  nb::object array = new_array(dtype, shape, reinterpret_cast<void*>(address));
+  nb::object array =
+      new_array(dtype, {shape.data(), shape.size()}, reinterpret_cast<void*>(address));
   PyArray_SetBaseObject(as_array(array), keeper.release().ptr());
   return array;
 }
@@ -82,18 +66,18 @@ enum class Claim {
   none,     // there is no call
   caller,   // a thread that is in a blocking call
   request,  // whoever waits for the Request
+  ready,    // the same, and the call is known to have finished
   dropped,  // nobody: its Request is gone, and the name is free once the call finishes
   stopped,  // nobody, and no call will follow
 };
+
+bool is_requested(Claim claim) { return claim == Claim::request || claim == Claim::ready; }
 
 class AllreduceHandle : public ChannelHandle {
  public:
   AllreduceHandle(DriverHandle& owner, const Identity& identity, const ProgramTuples& program,
                   const Spec& spec, std::vector<npy_intp> shape, const GpuTuple& gpu)
-      : ChannelHandle{owner.driver, nullptr},
-        shape_(std::move(shape)),
-        bytes_(std::accumulate(shape_.begin(), shape_.end(), npy_intp(size_of(spec.dtype)),
-                               std::multiplies<>())) {
+      : ChannelHandle{owner.driver, nullptr}, fast(std::move(shape), size_of(spec.dtype)) {
     Blueprint blueprint{to_program(program), spec, {}};
     if (gpu) {
       const auto& [index, kernels, direct, nic_is_far] = *gpu;
@@ -110,35 +94,50 @@ class AllreduceHandle : public ChannelHandle {
   enum class Outcome { declined, under_way, finished };
 
   // As much of a blocking call as needs no Python. A call that was declined has sent nothing.
-  Outcome call(nb::handle x, nb::handle out) {
-    if (claim_ != Claim::none || driver->forked() || !x.type().is(fast_type)) {
-      return Outcome::declined;
-    }
-    const bool is_array = PyArray_CheckExact(x.ptr());
-    nb::object result = is_array ? result_for_array(x, out) : result_for_number(x, out);
-    // Converting a number can warn, and so let another thread in.
-    if (!result || claim_ != Claim::none) return Outcome::declined;
-    if (!is_array) x = result;
+  Outcome call(nb::handle x, nb::handle out, nb::object& tensor) {
+    CallArrays arrays = arrays_for(x, out, true);
     bool finished = false;
     auto wait = [&](Visit& visit, Gil& gil) {
-      // Letting go of the GIL would add a tenth to a small call whose peers are on time.
-      finished = gil.held() &&
-                 visit.wait([&collective = allreduce()] { return collective.finished(); }, 3us);
+      finished = gil.held() && wait_for_punctual_peers(visit);
       if (finished) return count_wait(visit, *channel);
       gil.release();
       finished = wait_briefly(visit, *channel);
     };
-    const bool quick = bytes_ <= kQuickBytes && !driver->crowded();
-    if (run(PyArray_DATA(as_array(x)), PyArray_DATA(as_array(result)), result, Claim::caller,
-            quick ? Stay::with_gil : Stay::without_gil, wait) != Refusal::none) {
-      return Outcome::declined;
-    }
+    if (!run_on(arrays, Claim::caller, wait)) return Outcome::declined;
+    tensor = std::move(arrays.tensor);
     return finished ? Outcome::finished : Outcome::under_way;
   }
 
+  // Begins a Request's call, and returns what will hold its result. None has sent nothing.
+  nb::object start(nb::handle x, nb::handle out) {
+    const CallArrays arrays = arrays_for(x, out, false);
+    // Data that came a moment after this thread had left would have to wake the progress thread.
+    auto linger = [&](Visit& visit, Gil& gil) {
+      if (!gil.held()) return;
+      if (wait_for_punctual_peers(visit)) claim_ = Claim::ready;
+      count_wait(visit, *channel);
+    };
+    if (!run_on(arrays, Claim::request, linger)) return nb::none();
+    return arrays.tensor ? arrays.tensor : arrays.out;
+  }
+
+  // Ends a Request's small call if that takes no real wait. It keeps the GIL throughout.
+  bool collect_at_once() {
+    if (!is_requested(claim_) || driver->forked() || !is_quick()) return false;
+    if (claim_ == Claim::request) {
+      Visit visit(*driver);
+      const bool finished = wait_for_punctual_peers(visit) && !channel->ended();
+      count_wait(visit, *channel);
+      if (!finished) return false;
+    }
+    collect();
+    return true;
+  }
+
   // The result of `call`, of the same kind as its `x`.
-  PyObject* collect_like(nb::handle x) {
+  PyObject* collect_like(nb::handle x, nb::object tensor) {
     nb::object result = collect();
+    if (tensor) return tensor.release().ptr();
     if (PyArray_CheckExact(x.ptr()) || result.is_none()) return result.release().ptr();
     PyArrayObject* array = as_array(result);
     return PyArray_IsScalar(x.ptr(), Generic) ? PyArray_ToScalar(PyArray_DATA(array), array)
@@ -148,8 +147,14 @@ class AllreduceHandle : public ChannelHandle {
   // `result` keeps `out` alive, and is what `collect` returns.
   Refusal begin(uintptr_t x, uintptr_t out, nb::object result, bool blocking) {
     if (const Refusal refusal = admit(); refusal != Refusal::none) return refusal;
+    // A caller that is about to wait stays, for the same reason as in `start`.
+    auto linger = [&](Visit& visit, Gil&) {
+      if (!blocking) return;
+      visit.wait([&] { return channel->finished(); }, 1ms);
+      count_wait(visit, *channel);
+    };
     return run(reinterpret_cast<void*>(x), reinterpret_cast<void*>(out), result,
-               blocking ? Claim::caller : Claim::request, Stay::without_gil, [](Visit&, Gil&) {});
+               blocking ? Claim::caller : Claim::request, Stay::without_gil, linger);
   }
 
   Refusal begin_flush(uintptr_t out, nb::object result, bool in_flush_all) {
@@ -192,7 +197,7 @@ class AllreduceHandle : public ChannelHandle {
 
   // These two return whether a Request's result is lost by it.
   bool drop() {
-    if (claim_ != Claim::request) return false;
+    if (!is_requested(claim_)) return false;
     claim_ = Claim::dropped;
     return true;
   }
@@ -203,7 +208,7 @@ class AllreduceHandle : public ChannelHandle {
       allreduce().let_go_of_output();
       await_gpu(visit);
     });
-    return before == Claim::request;
+    return is_requested(before);
   }
   bool stopped() const { return claim_ == Claim::stopped; }
 
@@ -230,44 +235,28 @@ class AllreduceHandle : public ChannelHandle {
 
   Allreduce& allreduce() { return static_cast<Allreduce&>(*channel); }
 
-  // What `call` takes: x of exactly this type, an ndarray or a number, in this dtype. None in
-  // either has it take nothing.
-  nb::object fast_type = nb::none();
-  nb::object fast_dtype = nb::none();
+  FastArguments fast;
 
  private:
-  // These two return no object for arguments that `call` cannot take.
-  nb::object result_for_array(nb::handle x, nb::handle out) const {
-    if (!is_plain(x, NPY_ARRAY_CARRAY_RO)) return {};
-    if (out.is_none()) return new_array(fast_dtype, shape_, nullptr);
-    return is_plain(out, NPY_ARRAY_CARRAY) && !overlap_in_part(x, out) ? nb::borrow(out)
-                                                                       : nb::object();
+  bool is_quick() const { return fast.bytes() <= kQuickBytes && !driver->crowded(); }
+
+  // Short enough to keep the GIL for. Letting go of it would add a tenth to a small call.
+  bool wait_for_punctual_peers(Visit& visit) {
+    return visit.wait([&collective = allreduce()] { return collective.finished(); }, 3us);
   }
 
-  // The result starts as the number, and is reduced in place.
-  nb::object result_for_number(nb::handle x, nb::handle out) const {
-    if (!out.is_none() || !shape_.empty() || fast_dtype.is_none()) return {};
-    nb::object result = new_array(fast_dtype, shape_, nullptr);
-    if (PyArray_SETITEM(as_array(result), PyArray_BYTES(as_array(result)), x.ptr()) == 0)
-      return result;
-    PyErr_Clear();
-    return {};
+  CallArrays arrays_for(nb::handle x, nb::handle out, bool takes_numbers) const {
+    if (claim_ != Claim::none || driver->forked()) return {};
+    return fast.arrays_for(x, out, takes_numbers);
   }
 
-  bool is_plain(nb::handle object, int flags) const {
-    if (!PyArray_CheckExact(object.ptr())) return false;
-    PyArrayObject* array = as_array(object);
-    // The predicate keeps this from becoming a call to memcmp.
-    return reinterpret_cast<PyObject*>(PyArray_DESCR(array)) == fast_dtype.ptr() &&
-           PyArray_CHKFLAGS(array, flags) &&
-           std::equal(shape_.begin(), shape_.end(), PyArray_DIMS(array),
-                      PyArray_DIMS(array) + PyArray_NDIM(array), std::equal_to<>());
-  }
-
-  bool overlap_in_part(nb::handle x, nb::handle out) const {
-    const auto from = reinterpret_cast<intptr_t>(PyArray_DATA(as_array(x)));
-    const auto to = reinterpret_cast<intptr_t>(PyArray_DATA(as_array(out)));
-    return from != to && std::abs(from - to) < bytes_;
+  // Returns whether it has begun a call.
+  template <class Then>
+  bool run_on(const CallArrays& arrays, Claim claim, const Then& then) {
+    // Another thread may have come in while the arguments were converted.
+    if (!arrays.out || claim_ != Claim::none) return false;
+    return run(PyArray_DATA(as_array(arrays.x)), PyArray_DATA(as_array(arrays.out)), arrays.out,
+               claim, is_quick() ? Stay::with_gil : Stay::without_gil, then) == Refusal::none;
   }
 
   // Waits for the work that a GPU has been given so far, while the engine goes on.
@@ -312,8 +301,6 @@ class AllreduceHandle : public ChannelHandle {
     return refusal;
   }
 
-  const std::vector<npy_intp> shape_;
-  const npy_intp bytes_;
   Claim claim_ = Claim::none;
   nb::object result_;  // an array, or from `begin` a function that makes the result
 };
@@ -327,8 +314,9 @@ PyObject* call_allreduce(ChannelHandle* channel, PyObject* caller, PyObject* x,
   auto* handle = static_cast<AllreduceHandle*>(channel);
   using Outcome = AllreduceHandle::Outcome;
   Outcome outcome = Outcome::declined;
+  nb::object tensor;
   try {
-    if (handle) outcome = handle->call(x, out);
+    if (handle) outcome = handle->call(x, out, tensor);
   } catch (nb::python_error& error) {
     error.restore();
     return nullptr;
@@ -344,7 +332,7 @@ PyObject* call_allreduce(ChannelHandle* channel, PyObject* caller, PyObject* x,
   bool succeeded = outcome == Outcome::finished ? PyErr_CheckSignals() == 0 : await_result();
   // Another thread has released the name, which waiting reports.
   if (succeeded && handle->stopped()) succeeded = await_result();
-  if (succeeded) return handle->collect_like(x);
+  if (succeeded) return handle->collect_like(x, std::move(tensor));
 
   nb::python_error error;
   if (!nb::steal(ask_python("_poison", "O", error.value().ptr()))) PyErr_WriteUnraisable(caller);
@@ -353,7 +341,7 @@ PyObject* call_allreduce(ChannelHandle* channel, PyObject* caller, PyObject* x,
 }
 
 void bind_allreduce(nb::module_& module) {
-  if (_import_array() < 0) throw nb::python_error();
+  import_numpy();
   nb::enum_<Refusal>(module, "Refusal")
       .value("none", Refusal::none)
       .value("busy", Refusal::busy)
@@ -361,10 +349,17 @@ void bind_allreduce(nb::module_& module) {
       .value("spent_buffer", Refusal::spent_buffer)
       .value("buffer_as_out", Refusal::buffer_as_out);
   using Handle = AllreduceHandle;
+  nb::class_<FastArguments>(module, "FastArguments")
+      .def_rw("type", &FastArguments::type, nb::for_setter(nb::arg().none()))
+      .def_rw("dtype", &FastArguments::dtype, nb::for_setter(nb::arg().none()))
+      .def_rw("tensor_views", &FastArguments::tensor_views, nb::for_setter(nb::arg().none()));
   nb::class_<Handle, ChannelHandle>(module, "Allreduce")
       .def(nb::init<DriverHandle&, const Identity&, const ProgramTuples&, const Spec&,
                     std::vector<npy_intp>, const GpuTuple&>(),
            "driver"_a, "identity"_a, "program"_a, "spec"_a, "shape"_a, "gpu"_a.none())
+      .def_ro("fast", &Handle::fast)
+      .def("start", &Handle::start, "x"_a.none(), "out"_a.none())
+      .def("collect_at_once", &Handle::collect_at_once)
       .def("begin", &Handle::begin)
       .def("begin_flush", &Handle::begin_flush)
       .def("wait", &Handle::wait)
@@ -379,8 +374,6 @@ void bind_allreduce(nb::module_& module) {
            [](Handle& self, uintptr_t address) {
              return self.allreduce().owns(reinterpret_cast<void*>(address));
            })
-      .def_rw("fast_type", &Handle::fast_type, nb::for_setter(nb::arg().none()))
-      .def_rw("fast_dtype", &Handle::fast_dtype, nb::for_setter(nb::arg().none()))
       .def("clock",
            [](Handle& self) {
              return visit(*self.driver, [&](Visit&) { return self.allreduce().clock(); });

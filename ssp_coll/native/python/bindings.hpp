@@ -54,6 +54,7 @@ PyObject* call_allreduce(ChannelHandle*, PyObject* caller, PyObject* x, PyObject
 void bind_types(nb::module_&);
 void bind_driver(nb::module_&);
 void bind_allreduce(nb::module_&);
+void bind_broadcast(nb::module_&);
 void bind_fast_call(nb::module_&);
 void bind_by_name(nb::module_&);
 void bind_cuda(nb::module_&);

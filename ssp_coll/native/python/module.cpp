@@ -10,6 +10,7 @@ NB_MODULE(_engine, module) {
   ssp::bind_types(module);
   ssp::bind_driver(module);
   ssp::bind_allreduce(module);
+  ssp::bind_broadcast(module);
   ssp::bind_fast_call(module);
   ssp::bind_by_name(module);
   ssp::bind_cuda(module);
