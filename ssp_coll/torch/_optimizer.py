@@ -225,7 +225,7 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def __repr__(self) -> str:
         return f"WeakOptimizer({self.optimizer!r}, staleness={self._options['staleness']})"
 
-    # torch.compile(optimizer.step) would strip this decorator from `step` itself.
+    # The compiler cannot trace calls into the engine.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
         self._adopt_parameters()
