@@ -14,11 +14,9 @@ from rdma.fabric import Connection
 from support.ranks import Job
 
 
-def reduce_on_gpus(rank, transport, on_host=(), options=("", ""), nic=None):
+def reduce_on_gpus(rank, transport, on_host=(), options=("", "")):
     """The sum of two calls, the path, and this rank's GPU. `options` are by rank."""
     os.environ["CUDA_DOUBLE"] += f" {options[rank]}"
-    if nic:
-        Connection.gpu_distance = lambda *_: nic
     import cupy
 
     ssp_coll.init(transport=transport, timeout=60)
@@ -82,20 +80,25 @@ def test_ranks_that_cannot_see_each_others_gpu(cuda_double, options, path):
     assert all(text.startswith(path) for text in described), described
 
 
+def path_by_distance(rank):
+    import cupy
+
+    os.environ["SSP_GPUDIRECT"] = ("auto", "require")[rank]
+    distances = iter(PciDistance)
+    Connection.gpu_distance = lambda *_: next(distances)
+    ssp_coll.init(transport="verbs", timeout=60)
+    for name in PciDistance.__members__:
+        assert ssp_coll.weak_allreduce(cupy.asarray(np.ones(1, np.float32)), name).get() == 2
+    return [ssp_coll.stats(name).gpu_path for name in PciDistance.__members__]
+
+
 @pytest.mark.verbs
-@pytest.mark.parametrize(
-    ("nic", "setting", "path"),
-    [
-        (PciDistance.SWITCH, "auto", "GPUDirect RDMA"),
-        (PciDistance.CPU, "auto", "staged through host memory, because the GPU and the NIC share"),
-        (PciDistance.NODES, "require", "GPUDirect RDMA"),
-    ],
-)
-def test_gpudirect_stops_at_a_shared_switch(cuda_double, monkeypatch, nic, setting, path):
+def test_gpudirect_stops_at_a_shared_switch_unless_required(cuda_double):
     cuda_double("dmabuf")
-    monkeypatch.setenv("SSP_GPUDIRECT", setting)
-    described, _ = paths("verbs", nic=nic)
-    assert all(text.startswith(path) for text in described), described
+    with Job(2, join=False) as job:
+        (near, *far), required = job.run(path_by_distance)
+    assert [near, *required] == ["GPUDirect RDMA through dma-buf"] * 4
+    assert all("because the GPU and the NIC share no PCI switch" in path for path in far)
 
 
 def test_the_log_names_the_gpu_and_the_path(cuda_double, monkeypatch):
