@@ -35,6 +35,7 @@ inline constexpr int kFlushOptionHost = 1;
 inline constexpr int kScopeOwner = 100;
 inline constexpr int kFlushCurrentContext = 0;
 inline constexpr int kPointerSyncMemops = 6;
+inline constexpr int kCaptureRelaxed = 2;
 inline constexpr int kHandleDmaBuf = 1;
 inline constexpr unsigned kStreamNonBlocking = 1;
 inline constexpr unsigned kEventUntimed = 2;
@@ -75,7 +76,8 @@ inline constexpr unsigned kIpcLazyPeerAccess = 1;
   F(cuModuleLoadData, Module*, const void*)                                               \
   F(cuPointerSetAttribute, const void*, int, Pointer)                                     \
   F(cuStreamCreateWithPriority, Stream*, unsigned, int)                                   \
-  F(cuStreamWaitEvent, Stream, Event, unsigned)
+  F(cuStreamWaitEvent, Stream, Event, unsigned)                                           \
+  F(cuThreadExchangeStreamCaptureMode, int*)
 
 struct Api {
 #define SSP_DECLARE(name, ...) Result (*name)(__VA_ARGS__) = nullptr;

@@ -30,12 +30,22 @@ struct GpuFacts {
 // There is one for each GPU, which lasts as long as the process. Any thread may use it.
 class Gpu {
  public:
-  // Makes the context current on this thread, and then restores what was.
+  // Makes the context current on this thread, and then restores what was. Meanwhile the thread is
+  // in relaxed capture mode, or its calls could spoil a CUDA graph that another is capturing.
   class Scope {
    public:
-    explicit Scope(const Gpu& gpu) { gpu.enter(); }
-    ~Scope() { leave(); }
+    explicit Scope(const Gpu& gpu) {
+      gpu.enter();
+      api().cuThreadExchangeStreamCaptureMode(&capture_mode_);
+    }
+    ~Scope() {
+      api().cuThreadExchangeStreamCaptureMode(&capture_mode_);
+      leave();
+    }
     Scope(const Scope&) = delete;
+
+   private:
+    int capture_mode_ = kCaptureRelaxed;
   };
 
   // All names share these. Copies have their own, so that they overlap kernels and each other.
@@ -48,7 +58,7 @@ class Gpu {
 
   const GpuFacts& facts() const { return facts_; }
   const Streams& streams() const { return streams_; }
-  // The two halves of a Scope.
+  // These push and pop the context alone.
   void enter() const { api().cuCtxPushCurrent_v2(context_); }
   static void leave();
 

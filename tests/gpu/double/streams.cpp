@@ -46,6 +46,7 @@ constexpr int kGreatestPriority = -5;
 
 std::atomic<bool> stalled = false;
 int stream_count = 0;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 // What the PyTorch double's streams still work on: by stream, a start and a length.
 auto& busy = *new std::multimap<size_t, std::pair<const char*, size_t>>;
 
@@ -113,6 +114,10 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return std::swap(*mode, capture_mode), CUDA_SUCCESS;
+}
+
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
   auto lock = enter();
   require(flags == CU_EVENT_DISABLE_TIMING, "an event that takes the time is slow");
@@ -129,6 +134,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 }
 CUresult cuEventQuery(CUevent event) {
   auto lock = enter(event->device);
+  require(capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED, "this would spoil a graph's capture");
   if (option("faulty")) return CUDA_ERROR_ILLEGAL_ADDRESS;
   if (stalled || !std::exchange(event->asked, true)) return CUDA_ERROR_NOT_READY;
   return run_until(event), CUDA_SUCCESS;
