@@ -1,4 +1,5 @@
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -62,7 +63,8 @@ def test_a_clock_trains_only_rows_that_it_exchanges(counts, clocks, largest_visi
     schedule = Schedule(np.array(counts), clocks, largest_visit)
     renumbered = records.copy()
     schedule.renumber(renumbered)
-    parts = schedule.deal(renumbered, random)
+    with mock.patch("ssp_mf._schedule._CHUNK_RATINGS", 1000):
+        parts = schedule.deal(renumbered, random)
     assert len(parts) == clocks
     exchanged = np.zeros((clocks, len(counts) + 1), bool)
     for clock, part in enumerate(parts):

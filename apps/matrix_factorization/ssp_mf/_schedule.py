@@ -13,12 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssp_mf import _sgd
-from ssp_mf._records import UNKNOWN, Floats, Records, as_bytes
+from ssp_mf._records import RECORD, UNKNOWN, Floats, Records, as_bytes
 
 # Each group is a name of the allreduce.
 _MOST_GROUPS = 32
 # A clock takes its users this many at a time, whose rows then stay in the first-level cache.
 _TILE_USERS = 64
+# Dealing needs several times the memory of the ratings that it sorts at once.
+_CHUNK_RATINGS = 1 << 19
 
 
 class Block(NamedTuple):
@@ -94,6 +96,12 @@ class Schedule:
         del users
         for tile in tiles:
             _sgd.shuffle(tile, int(random.integers(1 << 63)))
+        chunks = np.array_split(records, len(records) // _CHUNK_RATINGS + 1)
+        shares = zip(*map(self._sort_by_clock, chunks), strict=True)
+        return [np.concatenate(share).view(RECORD)[:, 0] for share in shares]
+
+    def _sort_by_clock(self, records: Records) -> list[NDArray[np.uint8]]:
+        """Sorts in place, and gives each clock's bytes."""
         small = np.min_scalar_type(self.clocks)  # NumPy sorts 8 and 16 bits in linear time.
         group_of_row = np.zeros(len(self.items), small)
         for number, group in enumerate(self.groups):
@@ -103,5 +111,6 @@ class Schedule:
             _cycled(self._round_starts.astype(small), len(records)) + group_of_row[records["item"]],
             _cycled(np.arange(self.clocks, dtype=small), len(records)),
         )
-        ends = np.cumsum(np.bincount(clocks, minlength=self.clocks))
-        return np.split(records.take(np.argsort(clocks, kind="stable")), ends[:-1])
+        data = as_bytes(records)
+        data[:] = data.take(np.argsort(clocks, kind="stable"), axis=0)
+        return np.split(data, np.cumsum(np.bincount(clocks, minlength=self.clocks))[:-1])
