@@ -130,7 +130,9 @@ class _TorchVariables(Origin):
     marks = rank_variable, size_variable = "RANK", "WORLD_SIZE"
 
     def present(self) -> bool:
-        meant = any(self._values("MASTER_ADDR", "SSP_RENDEZVOUS")) or in_slurm_step(self.environ)
+        by_ssp_run = self._values(*self.marks) == self._values("SSP_RUN_RANK", "SSP_RUN_SIZE")
+        signs = ["SSP_RENDEZVOUS"] if by_ssp_run else ["SSP_RENDEZVOUS", "MASTER_ADDR"]
+        meant = any(self._values(*signs)) or in_slurm_step(self.environ)
         return meant and all(self._values(*self.marks))
 
     def outnumbers(self, launcher: Origin) -> bool:

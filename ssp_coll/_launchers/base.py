@@ -17,6 +17,7 @@ from ssp_coll._common.log import log
 from ssp_coll._errors import UsageError
 from ssp_coll._launchers.output import LabelledStream, Output
 from ssp_coll._launchers.supervisor import Child, Supervisor
+from ssp_coll._launchers.torch_store import store_variables
 
 LAUNCHERS = ("auto", "local", "srun", "mpiexec")
 
@@ -155,12 +156,22 @@ class Wrapper(Launcher):
     @abstractmethod
     def prefix(self) -> Prefix: ...
 
+    def first_host(self) -> str | None:
+        """Where rank 0 will run, or None if that is the first node of Slurm's list."""
+        return None
+
     def describe(self) -> str:
         prefix = self.prefix()
         env = ["env", *(f"--unset={name}" for name in prefix.unset)] if prefix.unset else []
         return shell_line(self.added, env + self._command(prefix, self.program))
 
     def run(self, output: Output) -> int:
+        with store_variables(self.environ, self.first_host()) as store:
+            place = store["MASTER_ADDR"], store["MASTER_PORT"], str(self.options.ranks)
+            self.environ["SSP_RUN_TORCH"] = " ".join(place)  # for the runner
+            return self._run(output)
+
+    def _run(self, output: Output) -> int:
         prefix = self.prefix()
         command, label = self._command(prefix, self.rank_command), re.compile(prefix.label)
         streams = LabelledStream(label, output.stdout), LabelledStream(label, output.stderr)

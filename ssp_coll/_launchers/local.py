@@ -10,6 +10,7 @@ from ssp_coll._errors import UsageError
 from ssp_coll._launchers.base import Launcher, shell_line
 from ssp_coll._launchers.output import Output
 from ssp_coll._launchers.supervisor import Child, Supervisor
+from ssp_coll._launchers.torch_store import store_variables
 
 _PATIENCE_SECONDS = 3.0
 
@@ -26,9 +27,10 @@ class Local(Launcher):
         allow_descriptors(size)
         with (
             closing(launcher_log.LauncherLog.create()) as log,
+            store_variables(self.environ, "127.0.0.1") as store,
             Supervisor(output, _PATIENCE_SECONDS, self.options.grace) as supervisor,
         ):
-            job = {launcher_log.VARIABLE: log.handle(), "SSP_RUN_SIZE": str(size)}
+            job = {launcher_log.VARIABLE: log.handle(), "SSP_RUN_SIZE": str(size), **store}
             for rank in range(size):
                 if not supervisor.stopped_by:
                     supervisor.start(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -49,6 +50,14 @@ class Mpiexec(Wrapper):
         if "HYDRA" in version:
             command += ["-prepend-pattern", "<ssp-rank-%r>"]
         return Prefix(command, rb"<ssp-rank-(\d+)>")
+
+    def first_host(self) -> str | None:
+        hosts = self.options.hosts or ""
+        if self.options.hostfile and Path(self.options.hostfile).is_file():  # A pipe reads once.
+            hosts = Path(self.options.hostfile).read_text(errors="replace")
+        if first := re.search(r"(?m)^\s*(?:\w+@)?(\w[\w.-]*)", hosts):
+            return first[1]
+        return None if "SLURM_JOB_NODELIST" in self.environ else "127.0.0.1"
 
     def _open_mpi_options(self) -> list[str]:
         # Bound to one core, a rank would share it with its own progress thread.

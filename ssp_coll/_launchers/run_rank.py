@@ -38,6 +38,27 @@ def _run_program() -> None:
         exec(compile(loader.get_data(path), path, "exec"), vars(main))
 
 
+def _set_torch_variables() -> None:
+    """Under srun or mpiexec, sets what the local launcher and torchrun do."""
+    if not (place := os.environ.pop("SSP_RUN_TORCH", "")):
+        return
+    host, port, size = place.split(" ")
+    if not host:
+        import re
+
+        nodes = _first_of("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST")  # such as a[01-04,07],b1
+        host = re.sub(r"\[(\d+).*?\]", r"\1", nodes).partition(",")[0]
+    rank = _first_of("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "SLURM_PROCID")
+    local_rank = _first_of("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+    if host and rank and local_rank:
+        os.environ.update(MASTER_ADDR=host, MASTER_PORT=port, WORLD_SIZE=size)
+        os.environ.update(RANK=rank, LOCAL_RANK=local_rank)
+
+
+def _first_of(*variables: str) -> str:
+    return next(filter(None, map(os.environ.get, variables)), "")
+
+
 def _put_first_on_path(directory: str) -> None:
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = directory
@@ -80,6 +101,7 @@ def _tell_launcher(error: BaseException) -> None:
 
 if __name__ == "__main__":
     try:
+        _set_torch_variables()
         _run_program()
         ending = SystemExit(0)
     except BaseException as error:
