@@ -25,6 +25,17 @@ def first_present_rank(session: Session) -> int:
     return int(FastCall(builtin_state(session, "roll_call", session.size))(present).argmax())
 
 
+def choose_group(session: Session, color: int | None, key: int) -> list[int]:
+    """The ranks that give this `color`, by key and then by rank. An ended rank gives none."""
+    choices = np.zeros((session.size, 3), np.int64)
+    if color is not None:
+        choices[session.rank] = 1, color, key
+    gathered = FastCall(builtin_state(session, "split", choices.size))(choices.ravel())
+    present, colors, keys = gathered.reshape(-1, 3).T
+    ranks = np.flatnonzero(present & (colors == color))
+    return [int(rank) for rank in ranks[np.argsort(keys[ranks], kind="stable")]]
+
+
 def join_as_ended_rank(session: Session) -> None:
     """Opens the builtins that peers have begun to use since this rank ended."""
     with session.names.lock:
@@ -36,8 +47,8 @@ def join_as_ended_rank(session: Session) -> None:
 def builtin_state(
     session: Session, name: str, words: int, plan: str = "hypercube"
 ) -> AllreduceState:
-    session.check_open()
     with session.names.lock:
+        session.check_open()
         state = session.names.get(name, builtin=True)
         if not isinstance(state, AllreduceState):
             signature = Signature((words,), "int64", "sum", 0, "once", plan)

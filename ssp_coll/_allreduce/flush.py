@@ -44,26 +44,27 @@ class _UnknownName(Condition):
     """Reached when a peer shows the name's signature, or when it is clear that none will."""
 
     def __init__(self, session: Session, name: str) -> None:
-        super().__init__(f"flush({name!r})", wants_flush=True)
-        self.joins = session.names.key_of(name)
-        self.topic = unknown_flush(self.joins)
+        super().__init__(f"flush({name!r}{session.place})", wants_flush=True)
+        self._key = session.names.key_of(name)
+        self.joins = [self._key]
+        self.topic = unknown_flush(self._key)
         self.unknown_to_all = False
         self._session = session
         self._name = name
 
     def awaited_ranks(self) -> set[int]:
-        return self._session.meetings.absent(self.topic)
+        return self._session.in_job(self._session.meetings.absent(self.topic))
 
     def reached(self) -> bool:
         session = self._session
         nobody_left = not self.awaited_ranks()
-        offers = session.driver.offers(self.joins).values()
+        offers = session.driver.offers(self._key).values()
         # A peer that has already been refused may have gone on to use the name.
         refusals = session.meetings.held(self.topic)
         offer = next((o for o in offers if json.loads(o.context)["refusals"] <= refusals), None)
         with session.names.lock:
             if offer and not session.names.get(self._name):
-                AllreduceState.adopt(session, self.joins, offer)
+                AllreduceState.adopt(session, self._key, offer)
             known = bool(session.names.get(self._name))
         self.unknown_to_all = nobody_left and not known
         return known or nobody_left

@@ -15,9 +15,8 @@ from ssp_coll import _engine
 from ssp_coll._allreduce.request import Request
 from ssp_coll._allreduce.state import AllreduceState
 from ssp_coll._runtime.condition import Condition
-from ssp_coll._runtime.diagnosis import EVERY_KEY
 from ssp_coll._runtime.meetings import FLUSH_ALL
-from ssp_coll._runtime.names import name_of
+from ssp_coll._runtime.names import every_key, name_of
 from ssp_coll._runtime.session import Session
 from ssp_coll._runtime.waiting import wait
 
@@ -58,10 +57,9 @@ class _Answers:
 
 
 class _FlushAll(Condition):
-    joins = EVERY_KEY
-
     def __init__(self, session: Session) -> None:
-        super().__init__("flush_all()", wants_flush=True)
+        super().__init__(f"flush_all(){session.place}", wants_flush=True)
+        self.joins = [every_key(session.names.mark)]
         self.requests: dict[str, Request] = {}
         self._session = session
         self._rounds: list[tuple[str, int]] = []
@@ -79,6 +77,9 @@ class _FlushAll(Condition):
         self._session.driver.announce_flushes(_Kind.flush_all, self._rounds[earlier:])
 
     def awaited_ranks(self) -> set[int]:
+        return self._session.in_job(self._awaited_peers())
+
+    def _awaited_peers(self) -> set[int]:
         if self.unfinished():
             return set()
         if self.meeting:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import numbers
 import threading
+from collections.abc import Sequence
 from types import TracebackType
 from typing import Any
 
+import numpy as np
+
 from ssp_coll._allreduce import builtins
 from ssp_coll._allreduce.broadcast import Broadcaster
+from ssp_coll._common.checks import check_integer
 from ssp_coll._common.log import show_log
 from ssp_coll._errors import UsageError
 from ssp_coll._runtime import shutdown
@@ -17,13 +21,14 @@ from ssp_coll._runtime.observer import timed_as_blocked
 from ssp_coll._runtime.session import Session
 
 _DEFAULT_TIMEOUT = 300.0
+_MPI_UNDEFINED = -32766  # in MPICH, Open MPI and the standard ABI
 
 FAST_CALLS: dict[Communicator | None, dict[str, tuple[Any, ...]]] = {}
 """Where the native `weak_allreduce` finds a name: by communicator, with None for the default."""
 
 
 class Communicator:
-    """A group of ranks, made by `init`. As a context manager it closes itself."""
+    """A group of ranks, made by `init` or `split`. As a context manager it closes itself."""
 
     __module__ = "ssp_coll"
 
@@ -82,11 +87,38 @@ class Communicator:
         """
         return self._broadcaster.broadcast(x, root, out)
 
-    def close(self) -> None:
-        """Ends this rank cleanly, and serves the others until all have ended.
+    @timed_as_blocked
+    def split(self, color: int | None, key: int | None = None) -> Communicator | None:
+        """Makes a group of the ranks that give one color. Every rank calls it, as in MPI.
+
+        The group has names and rank numbers of its own, and shares this communicator's thread,
+        connections and timeout.
+
+        Args:
+            color: An integer from 0, or None to be in no group.
+            key: Orders the group's ranks. Ties, and None, keep the present order.
+
+        Returns:
+            This rank's group, or None without a color.
 
         Raises:
-            SspError: A rank failed meanwhile.
+            UsageError: An argument is bad. Nothing was sent.
+            SspError: The wait can never end; see `ssp_coll.weak_allreduce`.
+        """
+        color = None if color is None else _check_int64("color", color)
+        if color == _MPI_UNDEFINED:
+            color = None
+        elif color is not None and color < 0:
+            raise UsageError(f"color is {color}", fix="Pass 0 or more, or None for no group.")
+        key = self.rank if key is None else _check_int64("key", key)
+        ranks = builtins.choose_group(self._session, color, key)
+        return self._group(ranks, "split") if ranks else None
+
+    def close(self) -> None:
+        """Ends this rank here and in the groups split from here, and serves until all have ended.
+
+        Raises:
+            SspError: A rank failed meanwhile, or in a group, the wait can never end.
         """
         self._close("")
 
@@ -104,9 +136,21 @@ class Communicator:
     def __repr__(self) -> str:
         return f"<Communicator: rank {self.rank} of {self.size} on {self.transport}>"
 
+    def _group(self, ranks: Sequence[int], tag: str) -> Communicator:
+        """A group that only its members make, each with the same arguments. It never waits."""
+        return Communicator(self._session.group(ranks, tag))
+
+    def _family(self) -> list[Communicator]:
+        by_session = {comm._session: comm for comm in list(FAST_CALLS) if comm}
+        return [by_session[session] for session in self._session.family() if session in by_session]
+
     def _close(self, failure: str) -> None:
-        FAST_CALLS.pop(self, None)
-        shutdown.close([self._session], failure)
+        for comm in self._family():
+            FAST_CALLS.pop(comm, None)
+        if self._session is self._session.root:
+            shutdown.close([self._session], failure)
+        else:
+            shutdown.close_group(self._session, failure)
 
     def _counters(self) -> dict[str, int]:
         return self._session.driver.counters()
@@ -167,7 +211,7 @@ def communicator_of(comm: Communicator | None) -> Communicator:
         return _default or init()
     if not isinstance(comm, Communicator):
         raise UsageError(
-            f"comm must come from ssp_coll.init(), not be a {type(comm).__name__}",
+            f"comm must come from ssp_coll.init() or split(), not be a {type(comm).__name__}",
             fix="For an mpi4py communicator, pass comm=ssp_coll.init(mpi_comm).",
         )
     return comm
@@ -175,6 +219,12 @@ def communicator_of(comm: Communicator | None) -> Communicator:
 
 def session_of(comm: Communicator | None) -> Session:
     return communicator_of(comm)._session
+
+
+def _check_int64(argument: str, value: Any) -> int:
+    """As in mpi4py, a comparison's result counts as an integer."""
+    value = int(value) if isinstance(value, bool | np.bool_) else value
+    return check_integer(argument, value, -(2**63), 2**63 - 1)
 
 
 def _join(mpi_comm: Any, transport: str, timeout: float | None) -> Communicator:

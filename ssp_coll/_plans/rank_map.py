@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -23,6 +24,12 @@ class RankMap:
 
     def __post_init__(self) -> None:
         _ = self.nics  # refuses a topology that lacks a host now, rather than at some first call
+
+    def among(self, ranks: Sequence[int]) -> RankMap:
+        """The map of a group of these ranks, without the topology, which places a whole job."""
+        index = {host: at for at, host in enumerate(dict.fromkeys(self.hosts[r] for r in ranks))}
+        names = tuple(self.host_names[host] for host in index) if self.host_names else ()
+        return RankMap(tuple(index[self.hosts[rank]] for rank in ranks), names)
 
     @property
     def size(self) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from ssp_coll import _engine
@@ -20,6 +21,8 @@ PLAN = "the algorithm chosen"
 class Collective:
     channel: _engine.Channel
     algorithm: str
+    sources: Sequence[int] | None = None
+    """The ranks that a call waits for, if not all."""
 
     def __init__(self, session: Session, name: str, terms: dict[str, Any], builtin: bool) -> None:
         """`terms` must be equal on all ranks."""
@@ -27,7 +30,7 @@ class Collective:
         self.name = name
         self.builtin = builtin
         self.key = session.names.key_of(name, builtin=builtin)
-        self.label = name if builtin else repr(name)
+        self.label = (name if builtin else repr(name)) + session.place
         self.closed = False
         self._terms = terms
         self._error: SspError | None = None
@@ -59,7 +62,7 @@ class Collective:
                 else SspError(
                     f"An earlier call on {self.label} was interrupted by {type(cause).__name__}",
                     code="E109",
-                    ranks=[self.session.rank],
+                    ranks=[self.session.number],
                 )
             )
         self.stop_calls()
@@ -77,16 +80,25 @@ class Collective:
         offers = session.driver.offers(self.key)
         # An ended rank still joins a barrier or a broadcast.
         will_run = self.builtin or session.driver.runs_elsewhere(self.key)
-        if (absent := gone - offers.keys()) and not will_run:
+        if (absent := session.numbers_of(gone - offers.keys())) and not will_run:
             raise session.fatal(
                 MismatchError(
                     f"{list_ranks(absent).capitalize()} ended without ever using {self.label}, "
-                    f"which rank {session.rank} waits on",
+                    f"which rank {session.number} waits on",
                     code="E112",
                     ranks=sorted(absent),
                 )
             )
         return False
+
+    def need(self) -> list[Any] | None:
+        """The entry of `Wait.needs` for the unfinished operation."""
+        if not (position := self.channel.need()):
+            return None
+        session = self.session
+        if self.sources is not None:
+            return [self.key, *position, sorted(session.in_job(self.sources))]
+        return [self.key, *position, None if session is session.root else session.members]
 
     def stats(self) -> Stats:
         if self.session.driver.forked:
@@ -117,8 +129,9 @@ class Collective:
     def _mismatch(self) -> MismatchError:
         """Words what the engine has found."""
         offers = self.session.driver.offers(self.key)
-        terms = {rank: json.loads(offer.signature) for rank, offer in offers.items()}
-        own = terms[self.session.rank] = json.loads(json.dumps(self._terms))
+        numbers = self.session.numbers
+        terms = {numbers[rank]: json.loads(offer.signature) for rank, offer in offers.items()}
+        own = terms[self.session.number] = json.loads(json.dumps(self._terms))
         same_kind = all(theirs["kind"] == own["kind"] for theirs in terms.values())
         differences: list[str] = []
         for field in own if same_kind else ["kind"]:
@@ -133,5 +146,5 @@ class Collective:
         others = [rank for rank, theirs in terms.items() if theirs != own]
         return MismatchError(
             f"Ranks disagree on {self.label}: {'; '.join(differences)}",
-            ranks=sorted([self.session.rank, *others]),
+            ranks=sorted([self.session.number, *others]),
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ssp_coll._runtime.collective import Collective
 
@@ -13,7 +13,7 @@ class Condition:
     A wait may wake once for each of thousands of them, so no method here looks at them all.
     """
 
-    joins = ""
+    joins: Sequence[str] = ()
     """See Wait.joins."""
 
     def __init__(
@@ -44,5 +44,5 @@ class Condition:
         self._connecting = [each for each in self._connecting if not each.check_handshake()]
 
     def awaited_ranks(self) -> set[int]:
-        """Ranks that are awaited for something other than the collectives' operations."""
+        """Ranks of the whole job, awaited for something other than a collective's operation."""
         return set()

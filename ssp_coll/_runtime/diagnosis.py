@@ -1,5 +1,7 @@
 """Works out, from the ranks' reports, who really holds a wait up. Pure functions only.
 
+Ranks are those of the whole job, so that a cycle may pass through any groups.
+
 Positions never go back, so reports need not be taken at one instant: the first rank of a cycle to
 move would have needed another to move before it.
 """
@@ -10,12 +12,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ssp_coll._runtime.names import is_builtin
+from ssp_coll._runtime.names import every_key, group_mark, is_builtin
 
 Position = tuple[int, int]
 """A round and a clock."""
-
-EVERY_KEY = "*"
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,11 @@ class Wait:
     serial: int
     what: str
     needs: Sequence[Sequence[Any]] = ()
-    """[key, round, clock] that every rank must reach."""
+    """[key, round, clock, ranks]: what those ranks must reach, or with None every rank."""
     ranks: Sequence[int] = ()
     """Ranks awaited for a reason that no position shows."""
-    joins: str = ""
-    """A key, or EVERY_KEY, that this wait will flush as soon as a peer uses it."""
+    joins: Sequence[str] = ()
+    """The keys, or a group's `every_key`, that this wait flushes as soon as a peer uses them."""
     wants_flush: bool = False
     """Whether a flush_all on every rank would have avoided a cycle through this wait."""
 
@@ -43,12 +43,13 @@ class RankState:
     ended: bool = False
 
     def holds_up(self, key: str, need: Position) -> bool:
-        if self.ended:
+        mark = group_mark(key)
+        if self.ended or mark in self.positions:
             return False
         if key in self.positions:
             return self.positions[key] < need
-        joined_by = (key,) if is_builtin(key) else (key, EVERY_KEY)
-        return not any(wait.joins in joined_by for wait in self.waits)
+        joined_by = (key,) if is_builtin(key) else (key, every_key(mark))
+        return not any(joined in joined_by for wait in self.waits for joined in wait.joins)
 
 
 class Survey:
@@ -61,14 +62,15 @@ class Survey:
     def awaited(self, rank: int, wait: Wait) -> dict[int, str]:
         """The ranks that `wait` cannot end without, each with the key that it is behind on."""
         found = {peer: "" for peer in wait.ranks if not self.states[peer].ended}
-        for key, round, clock in wait.needs:
+        for key, round, clock, among in wait.needs:
             if (key, round, clock) not in self._behind:
                 self._behind[key, round, clock] = [
                     peer
                     for peer, state in self.states.items()
                     if state.holds_up(key, (round, clock))
                 ]
-            found |= dict.fromkeys(self._behind[key, round, clock], key)
+            behind = self._behind[key, round, clock]
+            found |= dict.fromkeys(behind if among is None else sorted({*behind} & {*among}), key)
         found.pop(rank, None)
         return found
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ssp_coll._runtime.collective import Collective
 
 _BUILTIN_MARK = "!"
+_EVERY_NAME = "*"
 
 
 def is_builtin(key: str) -> bool:
@@ -21,8 +22,19 @@ def name_of(key: str) -> str:
     return key.partition(":")[2]
 
 
+def group_mark(key: str) -> str:
+    """What the keys of one group share. It is empty for the whole job."""
+    return "".join(key.partition(":")[0].partition("@")[1:])
+
+
+def every_key(mark: str) -> str:
+    """Stands for all the keys of a group that are not builtin."""
+    return f"{_EVERY_NAME}{mark}:"
+
+
 class Names:
-    def __init__(self) -> None:
+    def __init__(self, group_id: int = 0) -> None:
+        self.mark = f"@{group_id}" if group_id else ""
         self.lock = threading.RLock()
         """Held from looking a name up to opening or releasing it, and never while waiting."""
         self.fast_calls: dict[str, tuple[Any, ...]] = {}
@@ -32,7 +44,7 @@ class Names:
 
     def key_of(self, name: str, *, builtin: bool = False) -> str:
         """What the engine calls the name. A released name comes back under a new key."""
-        return f"{_BUILTIN_MARK if builtin else self._releases[name]}:{name}"
+        return f"{_BUILTIN_MARK if builtin else self._releases[name]}{self.mark}:{name}"
 
     def get(self, name: str, *, builtin: bool = False) -> Collective | None:
         return self._open.get((name, builtin))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -54,7 +55,13 @@ def fabric_errors(rank: int) -> Iterator[None]:
 
 
 class Session:
-    """Other modules read its fields, and change them only through its methods."""
+    """Other modules read its fields, and change them only through its methods.
+
+    This one is the whole job's. `GroupSession` is that of a group split from it.
+    """
+
+    place = ""
+    """Follows a name in messages."""
 
     def __init__(
         self,
@@ -68,16 +75,15 @@ class Session:
         from rdma.fabric import connect
         from ssp_coll._plans import RankMap
 
-        self.rank, self.size, self.local_rank = job.rank, job.size, job.local_rank
+        self.root: Session = self
+        self.local_rank = job.local_rank
         self.host_names = job.host_names
+        self.numbers: Sequence[int] = range(job.size)
+        """What messages and errors call each rank."""
         self.settings = settings
-        self.timeout = timeout
+        self._timeout = timeout
         self.observer = current_observer()
         self.while_ended = while_ended
-        self.closed = False
-        self.names = Names()
-        self.peers = set(range(job.size)) - {job.rank}
-        self._flush_all_listeners: list[FlushListener] = []
         self._unresponsive: dict[int, str] = {}
         self._failure_raised = False
         self._state_printed = False
@@ -100,7 +106,7 @@ class Session:
                 allgather=job.allgather,
                 gpu_pci=cuda.take_gpu(job.local_rank, wants_nic=job.local_size < job.size),
             )
-            self.driver = _engine.start(
+            driver = _engine.start(
                 connection.fabric,
                 crowded=crowded,
                 data_on_sockets="tcp" in connection.routes,
@@ -108,11 +114,11 @@ class Session:
                 latency=settings.latency_ms / 1000,
                 traced=settings.trace is not None,
             )
+        self._join(driver, 0, range(job.size), job.rank)
         self.transport = connection.label
         if self.observer:
             self.observer.join(job.rank, job.size, self.transport)
         self.gpu_distance = connection.gpu_distance
-        self.meetings = Meetings(self.driver, self.peers)
         self.blocked_threads = BlockedThreads(self.driver)
         waiting = "yields, as ranks outnumber cores" if crowded else "spins, then sleeps"
         log.info(
@@ -127,11 +133,56 @@ class Session:
                 stacklevel=3,
             )
 
+    def _join(
+        self, driver: _engine.Driver, group_id: int, members: Sequence[int], rank: int
+    ) -> None:
+        self.driver = driver
+        self.members = members
+        """Each rank's number in the whole job."""
+        self.rank, self.size = rank, len(members)
+        self.peers = set(range(self.size)) - {rank}
+        self.closed = False
+        self.names = Names(group_id)
+        self.meetings = Meetings(driver, self.peers)
+        self._groups: list[Session] = []
+        self._groups_made: Counter[object] = Counter()
+        self._flush_all_listeners: list[FlushListener] = []
+
+    def group(self, ranks: Sequence[int], tag: str) -> Session:
+        """A session for some of these ranks. They alone call this, with equal arguments."""
+        from ssp_coll._runtime.group import GroupSession
+
+        with self.names.lock:
+            self.check_open()
+            self._groups_made[kind := (tag, *ranks)] += 1
+            group = GroupSession(self, ranks, f"{tag} {self._groups_made[kind]}")
+            self._groups = [*(kept for kept in self._groups if kept.family()), group]
+        return group
+
+    def family(self) -> list[Session]:
+        """Those that are open of this session and the groups split from it, at any depth."""
+        below = [member for group in self._groups for member in group.family()]
+        return below if self.closed else [self, *below]
+
+    @property
+    def number(self) -> int:
+        return self.numbers[self.rank]
+
+    def numbers_of(self, ranks: Iterable[int]) -> list[int]:
+        return sorted(self.numbers[rank] for rank in ranks)
+
+    def in_job(self, ranks: Iterable[int]) -> set[int]:
+        return {self.members[rank] for rank in ranks}
+
     def who(self, rank: int) -> str:
-        return f"rank {rank} on host {self.host_names[rank]}"
+        return f"rank {self.numbers[rank]} on host {self.host_names[rank]}"
+
+    @property
+    def timeout(self) -> float:
+        return self.root._timeout
 
     def set_timeout(self, seconds: float) -> None:
-        self.timeout = seconds
+        self.root._timeout = seconds
         self.driver.set_timeout(seconds)
 
     def listen_to_flush_all(self, listener: FlushListener) -> Callable[[], None]:
@@ -188,7 +239,7 @@ class Session:
         else:
             message = f"The link between {self.who(rank)} and {self.who(witness)} failed: {reason}"
             ranks = [rank, witness]
-        raise self.job_failure(error(message, ranks=ranks, code=code))
+        raise self.job_failure(error(message, ranks=[self.numbers[r] for r in ranks], code=code))
 
     def check_job_once(self) -> None:
         """Raises a failure that the program has not yet been told of."""

@@ -16,8 +16,9 @@ _DEADLOCK, _KNOWN_DEADLOCK, _TIMEOUT = "deadlock", "deadlock known to all", "tim
 _FENCE_TICK_SECONDS = 0.2
 _MOST_STEPS_SHOWN = 16
 _FLUSH_FIX = (
-    "If ranks leave their loop at different steps, have each call flush_all() as it leaves; "
-    "otherwise make blocking calls in the same order on every rank."
+    "If ranks leave their loop at different steps, have each call flush_all() as it leaves, or "
+    "flush_everything() if the loop has tables or groups; otherwise make blocking calls in the "
+    "same order on every rank."
 )
 
 
@@ -54,8 +55,12 @@ def raise_if_stuck(session: Session, serial: int, stuck: Sequence[StuckWait]) ->
     if not any((wait.rank, wait.serial) == (session.rank, serial) for wait in stuck):
         return
     waits = stuck_behind(stuck, session.rank)
-    ranks = sorted({wait.rank for wait in waits})
-    steps = [f"rank {w.rank} waits in {w.what} for {list_ranks(w.behind)}" for w in waits]
+    ranks = session.numbers_of({wait.rank for wait in waits})
+    steps = [
+        f"rank {session.numbers[w.rank]} waits in {w.what} "
+        f"for {list_ranks(session.numbers_of(w.behind))}"
+        for w in waits
+    ]
     if (more := len(steps) - _MOST_STEPS_SHOWN) > 0:
         steps[_MOST_STEPS_SHOWN:] = [f"and {more} more"]
     fix = _FLUSH_FIX if any(wait.wants_flush for wait in waits) else ""
@@ -72,5 +77,5 @@ def check_for_timeout(session: Session, failure: str) -> None:
     """If the job failed on a peer's timeout, blames the late ranks and not that peer."""
     for text in session.driver.posts(_TIMEOUT).values():
         message, late = json.loads(text)
-        if message[:200] in failure and session.rank not in late:
+        if message[:200] in failure and session.number not in late:
             raise session.job_failure(CollectiveTimeout(message, ranks=late))

@@ -14,7 +14,7 @@ SIGNAL_CHECK_SECONDS = 0.2  # another thread may have taken the signal that shou
 
 def wait(session: Session, condition: Condition) -> None:
     _engine.note_this_thread()
-    watch = Watch(session, condition)
+    watch = Watch(session.root, condition)
     try:
         _wait_until_reached(session, condition, watch)
     except SspError as error:
@@ -43,7 +43,7 @@ def _wait_until_reached(session: Session, condition: Condition, watch: Watch) ->
         condition.check_handshakes()
         watch.check_for_deadlock()
         if failure:
-            check_for_timeout(session, failure.reason)
+            check_for_timeout(session.root, failure.reason)
             session.check_job()
         seconds = min(watch.look(), SIGNAL_CHECK_SECONDS)
         # Checking the condition may have begun an operation.

@@ -20,7 +20,7 @@ from ssp_coll._runtime.diagnosis import (
     find_laggards,
     find_stuck_waits,
 )
-from ssp_coll._runtime.names import is_builtin, name_of
+from ssp_coll._runtime.names import group_mark, is_builtin, name_of
 from ssp_coll._runtime.session import Session
 
 _FIRST_ROUND_SECONDS = 0.1
@@ -39,6 +39,7 @@ class Watch:
     """
 
     def __init__(self, session: Session, condition: Condition) -> None:
+        """`session` is the whole job's."""
         self._session = session
         self._condition = condition
         self._serial = next(_serials)
@@ -100,7 +101,7 @@ class Watch:
 
     def _publish(self) -> Wait:
         condition = self._condition
-        needs = [[m.key, *need] for m in condition.collectives if (need := m.channel.need())]
+        needs = [need for collective in condition.collectives if (need := collective.need())]
         own = Wait(
             self._serial,
             condition.what,
@@ -162,13 +163,15 @@ class Watch:
             return
         late = {rank: key for rank, key in sorted(laggards.items()) if still[rank] >= limit}
         facts = [self._describe(rank, key, states[rank], silent) for rank, key in late.items()]
-        neighbours = sorted(
-            set().union(*(m.channel.awaited_neighbours() for m in self._condition.collectives))
-        )
-        cause = "; ".join(facts[:8]) or (
-            f"every rank has made its call, but no data comes from {list_ranks(neighbours)}"
-        )
-        message = f"Rank {session.rank} waits in {own_wait.what}, with no progress for "
+        neighbours = {
+            collective.session.numbers[rank]
+            for collective in self._condition.collectives
+            for rank in collective.channel.awaited_neighbours()
+        } or session.numbers_of(laggards)
+        cause = "; ".join(facts[:8]) or "every rank has made its call, but no data comes"
+        if neighbours and not facts:
+            cause += f" from {list_ranks(neighbours)}"
+        message = f"Rank {session.number} waits in {own_wait.what}, with no progress for "
         message += f"{seconds:.1f} s: {cause}"
         if not overdue:
             self._warned = True
@@ -177,9 +180,10 @@ class Watch:
         elif late:
             for rank in silent & late.keys():
                 session.give_up_on(rank, message)
-            raise verdicts.share_timeout(session, CollectiveTimeout(message, ranks=late))
+            error = CollectiveTimeout(message, ranks=session.numbers_of(late))
+            raise verdicts.share_timeout(session, error)
         else:
-            raise session.fatal(TransportError(message, ranks=neighbours))
+            raise session.fatal(TransportError(message, ranks=sorted(neighbours)))
 
     def _describe(self, rank: int, key: str, state: RankState, silent: set[int]) -> str:
         who = self._session.who(rank)
@@ -191,6 +195,10 @@ class Watch:
         if not key:
             return f"{who} has not come to it"
         name = name_of(key) if is_builtin(key) else repr(name_of(key))
+        if own and own.key == key:
+            name += own.session.place
+        elif group_mark(key):
+            name += " in one of its groups"
         clock_now = state.positions.get(key, (0, 0))[1]
         place = "in the flush" if clock_now == _engine.FOREVER else f"at clock {clock_now}"
         waits = "".join(f" and waits in {wait.what}" for wait in state.waits)

@@ -12,28 +12,28 @@ namespace {
 
 constexpr size_t kTurnBytes = 64 << 10;
 
-Layout lay_out(rdma::Fabric& fabric, const Blueprint& blueprint, bool for_same_host) {
+Layout lay_out(Group& group, const Blueprint& blueprint, bool for_same_host) {
   std::set<int> with_inbox;
   for (const Segment& segment : blueprint.program) {
     for (int peer : segment.senders()) {
-      if (is_on(fabric, peer, "shm") == for_same_host) with_inbox.insert(peer);
+      if (is_on(group, peer, "shm") == for_same_host) with_inbox.insert(peer);
     }
   }
   return {blueprint.program, blueprint.spec, with_inbox};
 }
 
-std::unique_ptr<cuda::GpuMemory> make_gpu_memory(rdma::Fabric& fabric, const Blueprint& blueprint,
+std::unique_ptr<cuda::GpuMemory> make_gpu_memory(Group& group, const Blueprint& blueprint,
                                                  const Layout& layout) {
   if (!blueprint.gpu) return nullptr;
-  return std::make_unique<cuda::GpuMemory>(*blueprint.gpu, fabric, layout,
-                                           lay_out(fabric, blueprint, true));
+  return std::make_unique<cuda::GpuMemory>(*blueprint.gpu, group, layout,
+                                           lay_out(group, blueprint, true));
 }
 
-std::unique_ptr<Arithmetic> make_arithmetic(rdma::Fabric& fabric, const Blueprint& blueprint,
+std::unique_ptr<Arithmetic> make_arithmetic(Group& group, const Blueprint& blueprint,
                                             const Layout& layout, const cuda::GpuMemory* memory) {
   if (memory) return std::make_unique<cuda::GpuArithmetic>(memory->queue(), blueprint.gpu->kernels);
   const bool uses_socket = std::any_of(layout.neighbours.begin(), layout.neighbours.end(),
-                                       [&](int peer) { return is_on(fabric, peer, "tcp"); });
+                                       [&](int peer) { return is_on(group, peer, "tcp"); });
   // Above staleness 0 a value leaves whole, long after its first piece was written.
   return std::make_unique<HostArithmetic>(blueprint.spec, layout,
                                           uses_socket && blueprint.spec.staleness == 0);
@@ -41,22 +41,22 @@ std::unique_ptr<Arithmetic> make_arithmetic(rdma::Fabric& fabric, const Blueprin
 
 }  // namespace
 
-std::shared_ptr<Allreduce> Allreduce::create(Engine& engine, Identity identity,
+std::shared_ptr<Allreduce> Allreduce::create(Group& group, Identity identity,
                                              const Blueprint& blueprint) {
   if (blueprint.spec.staleness == 0) {
-    return std::make_shared<LockstepAllreduce>(engine, std::move(identity), blueprint);
+    return std::make_shared<LockstepAllreduce>(group, std::move(identity), blueprint);
   }
-  return std::make_shared<StaleAllreduce>(engine, std::move(identity), blueprint);
+  return std::make_shared<StaleAllreduce>(group, std::move(identity), blueprint);
 }
 
-Allreduce::Allreduce(Engine& engine, Identity identity, const Blueprint& blueprint)
-    : Channel(engine, std::move(identity)),
+Allreduce::Allreduce(Group& group, Identity identity, const Blueprint& blueprint)
+    : Channel(group, std::move(identity)),
       spec_(blueprint.spec),
-      layout_(lay_out(engine.fabric(), blueprint, false)),
+      layout_(lay_out(group, blueprint, false)),
       user_size_(size_of(spec_.dtype)),
       wire_size_(size_of(spec_.wire_dtype())),
-      gpu_(make_gpu_memory(engine.fabric(), blueprint, layout_)),
-      arithmetic_(make_arithmetic(engine.fabric(), blueprint, layout_, gpu_.get())),
+      gpu_(make_gpu_memory(group, blueprint, layout_)),
+      arithmetic_(make_arithmetic(group, blueprint, layout_, gpu_.get())),
       piece_(arithmetic_->piece_bytes() / wire_size_),
       awake_(layout_.parts.size()),
       is_awake_(layout_.parts.size()) {
@@ -144,13 +144,13 @@ void Allreduce::complete_call() {
   count_blocked({});  // The caller may be between two waits, and count no more.
   if (!call_.flush) stats_.count_result(clock_ - std::min(call_.least_clock, clock_));
   if (engine_.trace() && call_.activity != 0) {
-    engine_.trace()->add({call_.flush ? "flush" : "call", id(), call_.cause, call_.began, now(),
-                          clock_, call_.flush ? 0 : stats_.last_staleness});
+    engine_.trace()->add({call_.flush ? "flush" : "call", id(), group_->job_rank(call_.cause),
+                          call_.began, now(), clock_, call_.flush ? 0 : stats_.last_staleness});
   }
   if (call_.flush) {
     // A flush_all must learn where this flush stands among this rank's offers.
     if (call_.activity == kFlushing && (call_.activities & kFlushingAll) && !ended()) {
-      engine_.control().announce_flushes(Answer::Kind::flush, {{identity().key, round_}});
+      group_->control().announce_flushes(Answer::Kind::flush, {{identity().key, round_}});
     }
     ++round_;
     clock_ = 0;

@@ -43,7 +43,7 @@ struct Blueprint {
 
 class Allreduce : public Channel {
  public:
-  static std::shared_ptr<Allreduce> create(Engine&, Identity, const Blueprint&);
+  static std::shared_ptr<Allreduce> create(Group&, Identity, const Blueprint&);
 
   // `x` must stay valid until `taken`, and from then on until `finished` or `let_go_of_input`.
   // At staleness 0 it may be null, to take part without contributing.
@@ -99,7 +99,7 @@ class Allreduce : public Channel {
     std::optional<Mark> last_work;  // set while the call waits only for the GPU
   };
 
-  Allreduce(Engine&, Identity, const Blueprint&);
+  Allreduce(Group&, Identity, const Blueprint&);
 
   // Sets the segments up for `call_`.
   virtual void start_segments() = 0;

@@ -8,7 +8,7 @@
 namespace ssp {
 
 void Allreduce::connect_gpu() {
-  for (const auto [peer, in_place] : gpu_->connect(engine_.control().handshake(identity().key))) {
+  for (const auto [peer, in_place] : gpu_->connect(group_->control().handshake(identity().key))) {
     send(peer, ValueNotice{{0, NoticeKind::path}, 0, 0, 0, in_place, -1, 0, {}}, true);
   }
   settle_gpu_paths();

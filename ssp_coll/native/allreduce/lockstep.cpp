@@ -13,8 +13,8 @@ constexpr size_t kPromptBytes = 16 << 10;
 
 }  // namespace
 
-LockstepAllreduce::LockstepAllreduce(Engine& engine, Identity identity, const Blueprint& blueprint)
-    : Allreduce(engine, std::move(identity), blueprint) {
+LockstepAllreduce::LockstepAllreduce(Group& group, Identity identity, const Blueprint& blueprint)
+    : Allreduce(group, std::move(identity), blueprint) {
   for (const Segment& segment : blueprint.program) {
     auto scratch = layout_.parts[lanes_.size()].scratch.begin();
     Lane lane{segment.start, segment.count, {}, {}, {}};

@@ -14,7 +14,7 @@ namespace ssp {
 
 class LockstepAllreduce final : public Allreduce {
  public:
-  LockstepAllreduce(Engine&, Identity, const Blueprint&);
+  LockstepAllreduce(Group&, Identity, const Blueprint&);
   std::set<int> awaited_neighbours() const override;
   uint64_t least_clock_heard() const override;
 

@@ -7,8 +7,8 @@
 
 namespace ssp {
 
-StaleAllreduce::StaleAllreduce(Engine& engine, Identity identity, const Blueprint& blueprint)
-    : Allreduce(engine, std::move(identity), blueprint) {
+StaleAllreduce::StaleAllreduce(Group& group, Identity identity, const Blueprint& blueprint)
+    : Allreduce(group, std::move(identity), blueprint) {
   for (const Segment& segment : blueprint.program) {
     const auto index = static_cast<uint32_t>(lanes_.size());
     Lane lane{index, segment.start, segment.count, {layout_, layout_.parts[index]}, {{kOwn}}, {}};

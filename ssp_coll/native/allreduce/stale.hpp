@@ -15,7 +15,7 @@ namespace ssp {
 
 class StaleAllreduce final : public Allreduce {
  public:
-  StaleAllreduce(Engine&, Identity, const Blueprint&);
+  StaleAllreduce(Group&, Identity, const Blueprint&);
   std::set<int> awaited_neighbours() const override;
   uint64_t least_clock_heard() const override;
 

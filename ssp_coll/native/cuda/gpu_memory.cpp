@@ -11,9 +11,9 @@ constexpr char kUnmapped[] = "one rank's GPU cannot reach the other's";
 
 }  // namespace
 
-GpuMemory::GpuMemory(const GpuOptions& options, rdma::Fabric& fabric, const Layout& layout,
+GpuMemory::GpuMemory(const GpuOptions& options, Group& group, const Layout& layout,
                      const Layout& annex)
-    : fabric_(fabric),
+    : group_(group),
       gpu_(Gpu::at(options.index)),
       queue_(std::make_shared<Queue>(gpu_)),
       direct_(options.direct),
@@ -23,7 +23,7 @@ GpuMemory::GpuMemory(const GpuOptions& options, rdma::Fabric& fabric, const Layo
       bytes_(Gpu::allocation_bytes(layout.bytes)),
       slots_(gpu_.allocate(layout.bytes)) {
   for (int peer : layout.neighbours) {
-    const std::string transport = fabric.transport(peer);
+    const std::string transport = group.transport(peer);
     Route& route = routes_[peer];
     route.same_host = transport == "shm";
     if (route.same_host) continue;
@@ -62,14 +62,14 @@ std::string GpuMemory::register_slots(bool nic_is_far) {
       api().cuMemGetHandleForAddressRange(&fd, address, bytes_, kHandleDmaBuf, 0) == 0) {
     const Descriptor exported(fd);
     try {
-      registered_ = fabric_.enroll_device(slots_, bytes_, fd);
+      registered_ = group_.enroll_device(slots_, bytes_, fd);
       return "dma-buf";
     } catch (const rdma::TransportError& error) {
       dmabuf_problem = error.what();
     }
   }
   try {
-    registered_ = fabric_.enroll_device(slots_, bytes_, -1);
+    registered_ = group_.enroll_device(slots_, bytes_, -1);
     return "nvidia-peermem";
   } catch (const rdma::TransportError& error) {
     return "the NIC takes GPU memory neither by dma-buf (" + dmabuf_problem +
@@ -125,7 +125,7 @@ std::map<int, bool> GpuMemory::connect(const Handshake& handshake) {
     }
     const rdma::RegionKey& region = offer.address.region;
     route.arrivals = {annex, annex_bytes_};
-    route.staging = {std::const_pointer_cast<std::byte>(fabric_.link(peer).map(region)),
+    route.staging = {std::const_pointer_cast<std::byte>(group_.link(peer).map(region)),
                      region.size};
     route.needs_pinning = true;
   }
@@ -166,7 +166,7 @@ void GpuMemory::keep_slots_if_mapped(const ControlPlane& control) const {
   const bool mapped = std::any_of(routes_.begin(), routes_.end(), [&](const auto& entry) {
     const auto& [peer, route] = entry;
     const bool in_place = route.out == Path::ipc || route.out == Path::undecided;
-    return handle_ && in_place && !control.said_goodbye(peer);
+    return handle_ && in_place && !control.said_goodbye(group_.job_rank(peer));
   });
   if (mapped) new std::shared_ptr<std::byte>(slots_);
 }

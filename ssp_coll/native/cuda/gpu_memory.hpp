@@ -28,7 +28,7 @@ class GpuMemory {
  public:
   // `annex` lays out the mailboxes that same-host senders need if they turn out to be staged.
   // Needs no lock.
-  GpuMemory(const GpuOptions&, rdma::Fabric&, const Layout&, const Layout& annex);
+  GpuMemory(const GpuOptions&, Group&, const Layout&, const Layout& annex);
   ~GpuMemory() { queue_->drain(); }
 
   const std::shared_ptr<Queue>& queue() const { return queue_; }
@@ -86,7 +86,7 @@ class GpuMemory {
   std::string obstacle_to_ipc(const std::string& peer_terms) const;
   void open_in_place(Route&, const std::string& peer_terms);
 
-  rdma::Fabric& fabric_;
+  Group& group_;
   const Gpu& gpu_;
   const std::shared_ptr<Queue> queue_;
   const GpuDirect direct_;

@@ -17,18 +17,20 @@ struct StoppedNotice {
   NoticeHeader header{0, NoticeKind::stopped};
 };
 
-std::string list_ranks(const std::set<int>& ranks) {
+std::string list_ranks(const Group& group, const std::set<int>& ranks) {
   std::string text = ranks.size() == 1 ? "rank" : "ranks";
-  for (int rank : ranks) text += (rank == *ranks.begin() ? " " : ", ") + std::to_string(rank);
+  for (int rank : ranks)
+    text += (rank == *ranks.begin() ? " " : ", ") + std::to_string(group.job_rank(rank));
   return text;
 }
 
 }  // namespace
 
-Channel::Channel(Engine& engine, Identity identity)
-    : engine_(engine),
-      rank_(engine.fabric().rank()),
-      size_(engine.fabric().size()),
+Channel::Channel(Group& group, Identity identity)
+    : engine_(group.engine()),
+      group_(group.shared_from_this()),
+      rank_(group.rank()),
+      size_(group.size()),
       identity_(std::move(identity)),
       neighbours_(size_),
       offered_(size_) {}
@@ -39,25 +41,25 @@ void Channel::allocate(size_t bytes, size_t committed, const std::set<int>& neig
   neighbour_ranks_.assign(neighbours.begin(), neighbours.end());
   std::vector<int> users;
   for (int peer : neighbours) {
-    const bool direct = on_gpu && is_on(engine_.fabric(), peer, "verbs");
+    const bool direct = on_gpu && is_on(*group_, peer, "verbs");
     if (!direct) users.push_back(peer);
     auto inbox = inboxes.find(peer);
     neighbours_.at(peer).reset(new Neighbour{nullptr,
                                              direct ? on_gpu : nullptr,
-                                             is_on(engine_.fabric(), peer, "shm"),
+                                             is_on(*group_, peer, "shm"),
                                              inbox == inboxes.end() ? 0 : inbox->second,
                                              {},
                                              {},
                                              {}});
   }
-  region_ = engine_.fabric().allocate(bytes, committed, users);
+  region_ = group_->allocate(bytes, committed, users);
   for (int peer : users) neighbours_[peer]->region = region_;
 }
 
 void Channel::attach(uint32_t id) {
   id_ = id;
-  opened_at_ = engine_.control().news();
-  for (int peer : neighbour_ranks_) neighbours_[peer]->link = &engine_.fabric().link(peer);
+  opened_at_ = group_->control().news();
+  for (int peer : neighbour_ranks_) neighbours_[peer]->link = &group_->link(peer);
 }
 
 void Channel::send_offer(int peer, int last_to_open) {
@@ -67,7 +69,7 @@ void Channel::send_offer(int peer, int last_to_open) {
     offer.address = {neighbour->region->key(), neighbour->inbox, id_, !offer.memory.empty(),
                      forwards()};
   }
-  engine_.control().send_offer(peer, identity_.key, offer, offered_[peer]);
+  group_->control().send_offer(peer, identity_.key, offer, offered_[peer]);
   offered_[peer] = true;
 }
 
@@ -78,7 +80,7 @@ void Channel::share_offer(int peer) {
 }
 
 void Channel::send_first_offers() {
-  const ControlPlane& control = engine_.control();
+  const ControlPlane& control = group_->control();
   vouch(control.handshake(identity_.key));
   for (int peer : neighbour_ranks_) share_offer(peer);
   for (int peer : control.curious_peers()) share_offer(peer);
@@ -86,7 +88,7 @@ void Channel::send_first_offers() {
 
 // Tells one family that all the ranks which it reaches through this one have opened the name.
 void Channel::vouch(const Handshake& handshake) {
-  const auto& families = engine_.control().overlay().families;
+  const auto& families = group_->control().overlay().families;
   for (size_t family = 0; family < families.size(); ++family) {
     if (vouched_[family]) continue;
     const std::vector<int>& behind = families[1 - family];
@@ -111,7 +113,7 @@ std::set<int> Channel::awaited_offers(const Handshake& handshake) const {
   for (int peer : neighbour_ranks_) {
     if (!handshake.offers.count(peer)) missing.insert(peer);
   }
-  for (const auto& family : engine_.control().overlay().families) {
+  for (const auto& family : group_->control().overlay().families) {
     for (int peer : family) {
       const auto offer = handshake.offers.find(peer);
       if (offer == handshake.offers.end() || offer->second.last_to_open < 0) missing.insert(peer);
@@ -121,7 +123,7 @@ std::set<int> Channel::awaited_offers(const Handshake& handshake) const {
 }
 
 void Channel::review_handshake() {
-  ControlPlane& control = engine_.control();
+  ControlPlane& control = group_->control();
   const Handshake& handshake = control.handshake(identity_.key);
   if (state_ == State::connecting) {
     auto differs = [&](const auto& entry) { return entry.second.signature != identity_.signature; };
@@ -133,7 +135,8 @@ void Channel::review_handshake() {
       if (awaited_offers(handshake).empty()) connect(handshake);
     }
   }
-  if (!ended_ || state_ >= State::stopping || control.all_ended()) return;
+  // When the whole job has ended, the goodbyes stop every channel.
+  if (!ended_ || state_ >= State::stopping || engine_.control().all_ended()) return;
   for (int peer = 0; peer < size_; ++peer) {
     if (peer != rank_ && !handshake.released.count(peer) && !control.ended().count(peer)) return;
   }
@@ -196,7 +199,8 @@ void Channel::close() {
 }
 
 void Channel::receive(int peer, std::string_view notice) {
-  if (!neighbours_[peer]) throw rdma::TransportError("a notice came from outside the plan");
+  if (peer < 0 || !neighbours_[peer])
+    throw rdma::TransportError("a notice came from outside the plan");
   ++events_;
   if (Decoder(notice).get<NoticeHeader>().kind == NoticeKind::stopped) {
     ++stopped_neighbours_;
@@ -290,8 +294,8 @@ std::string Channel::describe() {
   const Position at = position();
   text += at.clock == kForever ? "in flush" : "clock " + std::to_string(at.clock);
   if (state_ == State::connecting) {
-    const ControlPlane& control = engine_.control();
-    text += ", waits for " + list_ranks(awaited_offers(control.handshake(identity_.key)));
+    const ControlPlane& control = group_->control();
+    text += ", waits for " + list_ranks(*group_, awaited_offers(control.handshake(identity_.key)));
     if (!control.overlay().is_complete) text += ", or those behind them,";
     return text + " to use it for the first time";
   }
@@ -300,7 +304,7 @@ std::string Channel::describe() {
   text += ", waits for ";
   text += needed->clock == kForever ? "the flush" : "clock " + std::to_string(needed->clock);
   const std::set<int> awaited = awaited_neighbours();
-  return awaited.empty() ? text : text + " from " + list_ranks(awaited);
+  return awaited.empty() ? text : text + " from " + list_ranks(*group_, awaited);
 }
 
 }  // namespace ssp

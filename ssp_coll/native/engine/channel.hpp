@@ -6,12 +6,10 @@
 #include <memory>
 
 #include "rdma/native/fifo.hpp"
-#include "ssp_coll/native/engine/control_plane.hpp"
+#include "ssp_coll/native/engine/group.hpp"
 #include "ssp_coll/native/engine/stats.hpp"
 
 namespace ssp {
-
-class Engine;
 
 enum class NoticeKind : uint8_t {
   data,
@@ -29,7 +27,7 @@ struct NoticeHeader {
 };
 
 struct Identity {
-  std::string key;    // equal on all ranks, and never used twice
+  std::string key;    // equal on all ranks, and never used twice in a job
   std::string label;  // for people
   std::string signature;
   std::string context;
@@ -43,19 +41,16 @@ struct Payload {
   size_t bytes = 0;
 };
 
-inline bool is_on(const rdma::Fabric& fabric, int peer, std::string_view transport) {
-  return fabric.transport(peer) == transport;
-}
-
 class Channel {
  public:
   enum class State { connecting, mismatched, running, stopping, closed };
 
-  Channel(Engine&, Identity);
+  Channel(Group&, Identity);
   virtual ~Channel() = default;
   Channel(const Channel&) = delete;
 
   const Identity& identity() const { return identity_; }
+  Group& group() const { return *group_; }
   uint32_t id() const { return id_; }
   State state() const { return state_; }
   bool running() const { return state_ == State::running; }
@@ -78,7 +73,7 @@ class Channel {
   virtual uint64_t least_clock_heard() const = 0;
   std::string describe();
 
-  // From here on, for the engine alone.
+  // From here on, for the engine and the group alone.
   void attach(uint32_t id);
   void send_first_offers();
   // Sends the offer to the peer, or with -1 to every peer, that does not have it.
@@ -136,6 +131,7 @@ class Channel {
   }
 
   Engine& engine_;
+  const std::shared_ptr<Group> group_;
   const int rank_;
   const int size_;
   int last_to_open_ = -1;

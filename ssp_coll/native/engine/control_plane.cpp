@@ -2,20 +2,19 @@
 
 namespace ssp {
 
-ControlPlane::ControlPlane(rdma::Fabric& fabric, Listener& listener)
-    : fabric_(fabric),
+ControlPlane::ControlPlane(int rank, int size, Listener& listener, uint64_t& news)
+    : rank_(rank),
+      size_(size),
       listener_(listener),
-      overlay_(fabric.rank(), fabric.size()),
-      fenced_(fabric.size()) {}
+      overlay_(rank, size),
+      fenced_(size),
+      news_(news) {}
 
-void ControlPlane::tell(int peer, const Encoder& message) {
-  ++messages_sent_;
-  fabric_.send_control(peer, message.bytes());
-}
+void ControlPlane::tell(int peer, const Encoder& message) { listener_.send(peer, message.bytes()); }
 
 void ControlPlane::tell_all(const Encoder& message) {
-  for (int peer = 0; peer < fabric_.size(); ++peer) {
-    if (peer != fabric_.rank() && !left_.count(peer)) tell(peer, message);
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer != rank_ && !left_.count(peer)) tell(peer, message);
   }
 }
 
@@ -41,7 +40,7 @@ void ControlPlane::read_offer(int peer, Decoder& message) {
   if (!heard.opened_here) unopened_.insert(key);
   Offer& kept = heard.offers.emplace(peer, offer).first->second;
   if (offer.last_to_open >= 0) {
-    kept.last_to_open = std::min(offer.last_to_open, fabric_.size() - 1);
+    kept.last_to_open = std::min(offer.last_to_open, size_ - 1);
     heard.vouchers[news_] = peer;
   }
   listener_.on_handshake(key);
@@ -59,8 +58,8 @@ void ControlPlane::fence() { tell_all(Encoder().put(Kind::fence).put(++fences_))
 
 std::set<int> ControlPlane::unfenced() const {
   std::set<int> peers;
-  for (int peer = 0; peer < fabric_.size(); ++peer) {
-    if (peer != fabric_.rank() && fenced_[peer] < fences_) peers.insert(peer);
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer != rank_ && fenced_[peer] < fences_) peers.insert(peer);
   }
   return peers;
 }
@@ -114,7 +113,7 @@ Answer ControlPlane::answer(const std::string& key, uint64_t round, int peer) co
 }
 
 void ControlPlane::announce_end(const std::vector<std::string>& running) {
-  if (!ended_.insert(fabric_.rank()).second) return;
+  if (!ended_.insert(rank_).second) return;
   Encoder message;
   message.put(Kind::end);
   // In a small job every peer has had every offer, which says as much.
@@ -130,14 +129,17 @@ void ControlPlane::read_end(int peer, Decoder& message) {
   for (auto& [key, heard] : handshakes_) {
     heard.runs_elsewhere = heard.runs_elsewhere || running.count(std::hash<std::string>()(key));
   }
-  ended_.insert(peer);
-  listener_.on_peer_ended();
+  note_end(peer);
+}
+
+void ControlPlane::note_end(int peer) {
+  if (ended_.insert(peer).second) listener_.on_ended(peer);
 }
 
 void ControlPlane::announce_goodbye() {
   // Also to peers that said goodbye first: they stay for this answer.
-  for (int peer = 0; peer < fabric_.size(); ++peer) {
-    if (peer != fabric_.rank()) fabric_.send_control(peer, bytes_of(Kind::goodbye));
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer != rank_) tell(peer, Encoder().put(Kind::goodbye));
   }
 }
 
@@ -177,7 +179,7 @@ void ControlPlane::send_report(int peer, uint64_t query) {
   Encoder message;
   message.put(Kind::report).put(query).put(note_);
   for (const auto& [key, position] : listener_.positions()) message.put(key).put(position);
-  queries_from_below_ += peer < fabric_.rank();
+  queries_from_below_ += peer < rank_;
   tell(peer, message);
 }
 
@@ -193,10 +195,10 @@ void ControlPlane::read_report(int peer, Decoder& message) {
 void ControlPlane::read_failure(int peer, Decoder& message) {
   Failure failure{message.get<Failure::Kind>(), message.get<int>(), message.get<int>(),
                   message.text()};
-  auto is_rank = [&](int rank) { return rank >= 0 && rank < fabric_.size(); };
+  auto is_rank = [&](int rank) { return rank >= 0 && rank < size_; };
   if (!is_rank(failure.rank) || !is_rank(failure.witness)) failure.rank = failure.witness = peer;
   // Seen from here, it is the other end of the broken link that is out of reach.
-  if (failure.rank == fabric_.rank()) std::swap(failure.rank, failure.witness);
+  if (failure.rank == rank_) std::swap(failure.rank, failure.witness);
   fail(failure);
 }
 
@@ -222,7 +224,7 @@ void ControlPlane::on_message(int peer, std::string_view bytes) {
       left_.insert(peer);
       goodbyes_.insert(peer);
       // A rank leaves only after a failure, which it reports first, or once all have ended.
-      for (int rank = 0; rank < fabric_.size() && !failure_; ++rank) ended_.insert(rank);
+      for (int rank = 0; rank < size_ && !failure_; ++rank) ended_.insert(rank);
       break;
     case Kind::failure:
       read_failure(peer, message);
@@ -250,7 +252,7 @@ void ControlPlane::on_message(int peer, std::string_view bytes) {
 }
 
 void ControlPlane::on_disconnect(int peer, const std::string& reason) {
-  if (left_.insert(peer).second) fail({Failure::Kind::lost, peer, fabric_.rank(), reason});
+  if (left_.insert(peer).second) fail({Failure::Kind::lost, peer, rank_, reason});
 }
 
 }  // namespace ssp

@@ -1,4 +1,5 @@
-// What this rank knows of its peers, kept current by control messages.
+// What this rank knows of its peers in one group, kept current by control messages. Failures,
+// goodbyes and queries concern the whole job, and so pass only through group 0's.
 #pragma once
 
 #include <array>
@@ -84,8 +85,9 @@ class ControlPlane {
  public:
   class Listener {
    public:
+    virtual void send(int peer, std::string_view message) = 0;
     virtual void on_handshake(const std::string& key) = 0;
-    virtual void on_peer_ended() = 0;
+    virtual void on_ended(int rank) = 0;
     // Sends the offers that the peer, or with -1 any peer, has not been sent and may need.
     virtual void share_offers(int peer) = 0;
     virtual std::map<std::string, Position> positions() const = 0;
@@ -94,7 +96,8 @@ class ControlPlane {
     ~Listener() = default;
   };
 
-  ControlPlane(rdma::Fabric&, Listener&);
+  // `news` is one counter for all groups, since a thread may wait in several.
+  ControlPlane(int rank, int size, Listener&, uint64_t& news);
 
   void send_offer(int peer, const std::string& key, const Offer&, bool again);
   void announce_release(const std::string& key);
@@ -116,6 +119,7 @@ class ControlPlane {
   void set_note(std::string note) { note_ = std::move(note); }
 
   void on_message(int peer, std::string_view message);
+  void note_end(int peer);
   void on_disconnect(int peer, const std::string& reason);
 
   void note_opened(const std::string& key);
@@ -130,13 +134,12 @@ class ControlPlane {
   std::set<int> unfenced() const;
   // How many queries this rank has answered for lower ranks.
   uint64_t queries_from_below() const { return queries_from_below_; }
-  uint64_t messages_sent() const { return messages_sent_; }
   std::map<int, std::string> posts(const std::string& topic) const;
   const std::map<int, Report>& reports() const { return reports_; }
   const std::optional<Failure>& failure() const { return failure_; }
   const std::set<int>& ended() const { return ended_; }
-  bool all_ended() const { return ended_.size() == static_cast<size_t>(fabric_.size()); }
-  bool all_peers_left() const { return left_.size() + 1 == static_cast<size_t>(fabric_.size()); }
+  bool all_ended() const { return ended_.size() == static_cast<size_t>(size_); }
+  bool all_peers_left() const { return left_.size() + 1 == static_cast<size_t>(size_); }
   // A peer that has only been disconnected may still hold this rank's memory.
   bool said_goodbye(int peer) const { return goodbyes_.count(peer); }
   // Rises with everything that a waiting Python thread may have to act on. Its value at the
@@ -171,7 +174,8 @@ class ControlPlane {
   void read_report(int peer, Decoder&);
   void read_failure(int peer, Decoder&);
 
-  rdma::Fabric& fabric_;
+  const int rank_;
+  const int size_;
   Listener& listener_;
   const Overlay overlay_;
   std::map<std::string, Handshake> handshakes_;
@@ -187,10 +191,9 @@ class ControlPlane {
   std::vector<uint64_t> fenced_;  // by rank, the last fence that it has confirmed
   uint64_t fences_ = 0;
   uint64_t queries_from_below_ = 0;
-  uint64_t messages_sent_ = 0;
   std::string note_;
   uint64_t queries_ = 0;
-  uint64_t news_ = 0;
+  uint64_t& news_;
 };
 
 }  // namespace ssp

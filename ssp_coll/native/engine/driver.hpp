@@ -54,8 +54,7 @@ class Driver {
   static std::shared_ptr<Driver> start(std::shared_ptr<rdma::Fabric>, DriverOptions);
   bool forked() const { return forks_ != fork_count(); }
   bool crowded() const { return options_.crowded; }
-  // For a channel's constructor, which runs without the lock.
-  Engine& unlocked_engine() { return engine_; }
+  const std::shared_ptr<Group>& whole_job() const { return engine_.whole_job(); }
   // Says goodbye, gives the peers `linger` to do the same, and closes the engine.
   void shut_down(Nanos linger);
 

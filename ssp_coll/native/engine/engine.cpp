@@ -1,17 +1,29 @@
 #include "ssp_coll/native/engine/engine.hpp"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "ssp_coll/native/cuda/api.hpp"
 
 namespace ssp {
+namespace {
+
+std::vector<int> all_ranks(int size) {
+  std::vector<int> ranks(size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
+
+}  // namespace
 
 Engine::Engine(std::shared_ptr<rdma::Fabric> fabric, Nanos latency, bool traced)
     : fabric_(std::move(fabric)),
-      control_(*fabric_, *this),
+      whole_job_(std::make_shared<Group>(*this, 0, all_ranks(fabric_->size()))),
+      control_(whole_job_->control()),
       latency_(latency),
-      trace_(traced ? std::make_unique<Trace>() : nullptr) {}
+      trace_(traced ? std::make_unique<Trace>() : nullptr),
+      groups_{{0, whole_job_}} {}
 
 // Most work runs with no caller to throw to, so an exception becomes the job's failure.
 template <class Work>
@@ -31,39 +43,46 @@ void Engine::guarded(int peer, Work&& work) {
   }
 }
 
-void Engine::open(const std::shared_ptr<Channel>& channel) {
-  channel->attach(++channel_ids_);
-  control_.note_opened(channel->identity().key);
-  by_key_.emplace(channel->identity().key, channel);
-  by_id_.emplace(channel->id(), channel.get());
-  if (trace_) trace_->name_channel(channel->id(), channel->identity().label);
-  unshared_.insert(channel.get());
-  channel->send_first_offers();
-  if (control_.ended().count(fabric_->rank())) channel->end();
-  on_handshake(channel->identity().key);
-}
-
-void Engine::release(Channel& channel) {
-  if (halted() || channel.ended()) return;
-  channel.end();
-  control_.announce_release(channel.identity().key);
-  on_handshake(channel.identity().key);
-}
-
-void Engine::end() {
-  if (halted()) return;
-  for (auto& [key, channel] : by_key_) channel->end();
-  std::vector<std::string> running;
-  for (auto& [key, channel] : by_key_) {
-    if (channel->running()) running.push_back(key);
+std::shared_ptr<Group> Engine::add_group(uint64_t id, std::vector<int> members) {
+  const auto group = std::make_shared<Group>(*this, id, std::move(members));
+  if (closed_) return group;
+  groups_.emplace(id, group);
+  if (const auto early = early_messages_.extract(id)) {
+    for (const auto& [peer, message] : early.mapped()) {
+      guarded(peer, [&, &peer = peer, &message = message] { pass_to(*group, peer, message); });
+    }
   }
-  control_.announce_end(running);
-  on_peer_ended();
+  for (int ended : control_.ended()) {
+    if (const int rank = group->rank_of(ended); rank >= 0) group->control().note_end(rank);
+  }
+  return group;
+}
+
+void Engine::enlist(Channel& channel) {
+  channel.attach(++channel_ids_);
+  by_id_.emplace(channel.id(), &channel);
+  if (trace_) trace_->name_channel(channel.id(), channel.identity().label);
+}
+
+void Engine::review(Channel& channel) {
+  if (!leaving_) guarded(-1, [&] { channel.review_handshake(); });
+}
+
+void Engine::on_ended(Group& group, int rank) {
+  if (&group != whole_job_.get()) {
+    if (group.is_over()) groups_.erase(group.id());
+    return;
+  }
+  // The rank says nothing to a group that it never added.
+  for (const auto& [id, other] : std::map(groups_)) {
+    const int there = other->rank_of(rank);
+    if (there >= 0 && there != other->rank()) other->control().note_end(there);
+  }
 }
 
 void Engine::say_goodbye() {
   leaving_ = true;
-  for (auto& [key, channel] : by_key_) channel->let_go_of_peers();
+  for (auto& [id, channel] : by_id_) channel->let_go_of_peers();
   control_.announce_goodbye();
 }
 
@@ -71,13 +90,11 @@ void Engine::close() {
   if (closed_) return;
   closed_ = true;
   fabric_->close();
-  for (auto& [key, channel] : by_key_) channel->close();
+  for (auto& [id, group] : std::exchange(groups_, {})) group->close();
   ready_.clear();
   backlogged_.clear();
-  unshared_.clear();
   on_gpu_.clear();
   by_id_.clear();
-  by_key_.clear();
   if (discarding_.valid()) discarding_.get();
 }
 
@@ -90,14 +107,13 @@ void Engine::discard(std::shared_ptr<void> garbage) {
 }
 
 void Engine::retire(Channel& channel) {
-  const std::string key = channel.identity().key;
   backlogged_.erase(std::remove(backlogged_.begin(), backlogged_.end(), &channel),
                     backlogged_.end());
-  unshared_.erase(&channel);
   on_gpu_.erase(std::remove(on_gpu_.begin(), on_gpu_.end(), &channel), on_gpu_.end());
   by_id_.erase(channel.id());
-  control_.forget(key);
-  by_key_.erase(key);
+  const std::shared_ptr<Group> group = channel.group().shared_from_this();
+  group->forget(channel);
+  if (group != whole_job_ && group->is_over()) groups_.erase(group->id());
 }
 
 void Engine::give_turns() {
@@ -187,7 +203,9 @@ void Engine::dispatch(int peer, std::string_view notice) {
   if (halted()) return;
   guarded(peer, [&] {
     auto found = by_id_.find(Decoder(notice).get<NoticeHeader>().channel);
-    if (found != by_id_.end()) found->second->receive(peer, notice);
+    if (found == by_id_.end()) return;
+    Channel& channel = *found->second;
+    channel.receive(channel.group().rank_of(peer), notice);
   });
 }
 
@@ -200,8 +218,28 @@ void Engine::on_notice(int peer, std::string_view notice) {
   }
 }
 
+void Engine::send_control(int job_rank, uint64_t group, std::string_view message) {
+  ++control_messages_;
+  fabric_->send_control(job_rank, std::string(bytes_of(group)).append(message));
+}
+
 void Engine::on_control(int peer, std::string_view message) {
-  guarded(peer, [&] { control_.on_message(peer, message); });
+  guarded(peer, [&] {
+    const auto id = Decoder(message).get<uint64_t>();
+    message.remove_prefix(sizeof id);
+    if (const auto found = groups_.find(id); found != groups_.end()) {
+      const std::shared_ptr<Group> kept = found->second;  // The message may be its last.
+      pass_to(*kept, peer, message);
+    } else {
+      early_messages_[id].emplace_back(peer, message);
+    }
+  });
+}
+
+void Engine::pass_to(Group& group, int job_rank, std::string_view message) {
+  const int peer = group.rank_of(job_rank);
+  if (peer < 0) throw rdma::TransportError("a control message came from outside its group");
+  group.control().on_message(peer, message);
 }
 
 void Engine::on_disconnect(int peer, const std::string& reason) {
@@ -213,28 +251,14 @@ void Engine::on_fault(int peer, const std::string& reason) {
   control_.fail({Failure::Kind::transport, peer < 0 ? rank : peer, rank, reason});
 }
 
-void Engine::on_handshake(const std::string& key) {
-  auto found = by_key_.find(key);
-  if (found != by_key_.end() && !leaving_) guarded(-1, [&] { found->second->review_handshake(); });
-}
-
-void Engine::on_peer_ended() {
-  if (leaving_) return;
-  for (auto& entry : by_key_) guarded(-1, [&] { entry.second->review_handshake(); });
-}
-
-void Engine::share_offers(int peer) {
-  for (auto next = unshared_.begin(); next != unshared_.end();) {
-    const bool needed = (*next)->state() == Channel::State::connecting;
-    if (needed) (*next)->share_offer(peer);
-    next = needed && peer >= 0 ? std::next(next) : unshared_.erase(next);
-  }
-}
-
 std::map<std::string, Position> Engine::positions() const {
   std::map<std::string, Position> positions;
-  for (const auto& [key, channel] : by_key_) {
-    positions[key] = channel->ended() ? Position{kForever, kForever} : channel->position();
+  constexpr Position kEnded{kForever, kForever};
+  for (const auto& [id, group] : groups_) {
+    if (group->control().ended().count(group->rank())) positions["@" + std::to_string(id)] = kEnded;
+    for (const auto& [key, channel] : group->channels()) {
+      positions[key] = channel->ended() ? kEnded : channel->position();
+    }
   }
   return positions;
 }
@@ -242,8 +266,10 @@ std::map<std::string, Position> Engine::positions() const {
 std::string Engine::describe() {
   std::string text = "ssp-coll: state of rank " + std::to_string(fabric_->rank()) + " of " +
                      std::to_string(fabric_->size()) + "\n";
-  for (auto& [key, channel] : by_key_) text += "  " + channel->describe() + "\n";
-  return by_key_.empty() ? text + "  no collective is open\n" : text;
+  for (const auto& [id, group] : groups_) {
+    for (auto& [key, channel] : group->channels()) text += "  " + channel->describe() + "\n";
+  }
+  return by_id_.empty() ? text + "  no collective is open\n" : text;
 }
 
 }  // namespace ssp

@@ -1,4 +1,4 @@
-// Moves every channel of one communicator on, a bounded turn each. It has no thread and no lock of
+// Moves every channel of a job's groups on, a bounded turn each. It has no thread and no lock of
 // its own: see Driver.
 #pragma once
 
@@ -11,21 +11,22 @@
 
 namespace ssp {
 
-class Engine final : rdma::Receiver, public ControlPlane::Listener {
+class Engine final : rdma::Receiver {
  public:
   Engine(std::shared_ptr<rdma::Fabric>, Nanos latency, bool traced);
 
   rdma::Fabric& fabric() { return *fabric_; }
+  // The whole job's.
   ControlPlane& control() { return control_; }
+  uint64_t& news() { return news_; }
   Trace* trace() { return trace_.get(); }
   // After a failure no channel moves again, so the caller's arrays are no longer touched.
   bool halted() const { return leaving_ || closed_ || control_.failure(); }
   bool closed() const { return closed_; }
 
-  void open(const std::shared_ptr<Channel>&);
-  void release(Channel&);
-  // This rank has ended cleanly.
-  void end();
+  const std::shared_ptr<Group>& whole_job() const { return whole_job_; }
+  // Each member adds the group when it comes to it. What its peers said earlier has been kept.
+  std::shared_ptr<Group> add_group(uint64_t id, std::vector<int> members);
   // Stops every channel, and tells the peers that their memory is no longer read.
   void say_goodbye();
   void close();
@@ -50,8 +51,16 @@ class Engine final : rdma::Receiver, public ControlPlane::Listener {
   // Notices that see the same value here were waiting together.
   uint64_t empty_polls() const { return empty_polls_; }
 
-  std::map<std::string, Position> positions() const override;
+  // By key. A group in which this rank has ended is there too, as "@" and its id.
+  std::map<std::string, Position> positions() const;
   std::string describe();
+  uint64_t control_messages() const { return control_messages_; }
+
+  // For groups.
+  void enlist(Channel&);
+  void review(Channel&);
+  void send_control(int job_rank, uint64_t group, std::string_view message);
+  void on_ended(Group&, int rank);
 
   // For channels.
   // Destroys on another thread: freeing GPU memory can wait for all of the program's kernels,
@@ -79,26 +88,26 @@ class Engine final : rdma::Receiver, public ControlPlane::Listener {
   void on_control(int peer, std::string_view message) override;
   void on_disconnect(int peer, const std::string& reason) override;
   void on_fault(int peer, const std::string& reason) override;
-  void on_handshake(const std::string& key) override;
-  void on_peer_ended() override;
-  void share_offers(int peer) override;
 
   template <class Work>
   void guarded(int peer, Work&&);
   void dispatch(int peer, std::string_view notice);
   void give_turns();
   void retire(Channel&);
+  void pass_to(Group&, int job_rank, std::string_view message);
   bool poll();
   bool watches_gpu() const { return !on_gpu_.empty() && !halted(); }
   [[gnu::cold]] void poll_gpus();
 
   std::shared_ptr<rdma::Fabric> fabric_;
-  ControlPlane control_;
+  uint64_t news_ = 0;
+  const std::shared_ptr<Group> whole_job_;
+  ControlPlane& control_;
   const Nanos latency_;
   std::unique_ptr<Trace> trace_;
-  std::map<std::string, std::shared_ptr<Channel>> by_key_;
+  std::map<uint64_t, std::shared_ptr<Group>> groups_;
+  std::map<uint64_t, std::vector<std::pair<int, std::string>>> early_messages_;  // by group
   std::map<uint32_t, Channel*> by_id_;
-  std::set<Channel*> unshared_;  // may not run yet, and some peer lacks their offer
   std::vector<Channel*> ready_;
   std::vector<Channel*> turn_order_;
   std::vector<Channel*> backlogged_;
@@ -106,6 +115,7 @@ class Engine final : rdma::Receiver, public ControlPlane::Listener {
   std::deque<Delayed> delayed_;
   std::future<void> discarding_;
   uint64_t empty_polls_ = 0;
+  uint64_t control_messages_ = 0;
   uint32_t channel_ids_ = 0;
   int attentive_ = 0;
   bool leaving_ = false;

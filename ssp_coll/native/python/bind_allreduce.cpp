@@ -84,7 +84,7 @@ class AllreduceHandle : public ChannelHandle {
       blueprint.gpu = {index, kernels, direct, nic_is_far};
     }
     channel = open_channel(
-        *driver, [&](Engine& engine) { return Allreduce::create(engine, identity, blueprint); });
+        owner, [&](Group& group) { return Allreduce::create(group, identity, blueprint); });
   }
 
   ~AllreduceHandle() {

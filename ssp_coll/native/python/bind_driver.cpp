@@ -25,7 +25,7 @@ std::map<std::string, Pair> as_pairs(const std::map<std::string, Position>& posi
   return pairs;
 }
 
-// Turns a function of the engine, or of a channel, into a method that runs it under the lock.
+// Turns a function of the engine, a group or a channel into a method that runs it under the lock.
 template <class Result, class... Args>
 auto locked(Result (*work)(Engine&, Args...)) {
   return [work](DriverHandle& handle, Args... args) {
@@ -33,11 +33,17 @@ auto locked(Result (*work)(Engine&, Args...)) {
   };
 }
 
+template <class Result, class... Args>
+auto locked(Result (*work)(Group&, Args...)) {
+  return [work](DriverHandle& handle, Args... args) {
+    return visit(*handle.driver, [&](Visit&) { return work(*handle.group, args...); });
+  };
+}
+
 template <class Result>
-auto locked(Result (*work)(Engine&, Channel&)) {
+auto locked(Result (*work)(Channel&)) {
   return [work](ChannelHandle& handle) {
-    return visit(*handle.driver,
-                 [&](Visit& visit) { return work(visit.engine(), *handle.channel); });
+    return visit(*handle.driver, [&](Visit&) { return work(*handle.channel); });
   };
 }
 
@@ -56,10 +62,10 @@ void wait_for_news(DriverHandle& self, ChannelHandle* watched, uint64_t seen, do
   });
 }
 
-auto unopened_offers(Engine& engine) {
+auto unopened_offers(Group& group) {
   std::map<std::string, std::map<int, Offer>> by_key;
-  for (const std::string& key : engine.control().unopened()) {
-    by_key[key] = engine.control().handshake(key).offers;
+  for (const std::string& key : group.control().unopened()) {
+    by_key[key] = group.control().handshake(key).offers;
   }
   return by_key;
 }
@@ -104,19 +110,19 @@ nb::dict stats(ChannelHandle& handle) {
 void bind_channel(nb::module_& module) {
   nb::class_<ChannelHandle>(module, "Channel")
       .def("stats", &stats)
-      .def("finished", locked(+[](Engine&, Channel& channel) { return channel.finished(); }))
-      .def("state", locked(+[](Engine&, Channel& channel) { return channel.state(); }))
-      .def("round", locked(+[](Engine&, Channel& channel) { return channel.position().round; }))
-      .def("need", locked(+[](Engine&, Channel& channel) -> std::optional<Pair> {
+      .def("finished", locked(+[](Channel& channel) { return channel.finished(); }))
+      .def("state", locked(+[](Channel& channel) { return channel.state(); }))
+      .def("round", locked(+[](Channel& channel) { return channel.position().round; }))
+      .def("need", locked(+[](Channel& channel) -> std::optional<Pair> {
              const auto need = channel.need();
              return need ? std::optional<Pair>({need->round, need->clock}) : std::nullopt;
            }))
       .def("awaited_neighbours",
-           locked(+[](Engine&, Channel& channel) { return channel.awaited_neighbours(); }))
+           locked(+[](Channel& channel) { return channel.awaited_neighbours(); }))
       .def("least_clock_heard",
-           locked(+[](Engine&, Channel& channel) { return channel.least_clock_heard(); }))
-      .def("events", locked(+[](Engine&, Channel& channel) { return channel.events(); }))
-      .def("release", locked(+[](Engine& engine, Channel& channel) { engine.release(channel); }));
+           locked(+[](Channel& channel) { return channel.least_clock_heard(); }))
+      .def("events", locked(+[](Channel& channel) { return channel.events(); }))
+      .def("release", locked(+[](Channel& channel) { channel.group().release(channel); }));
 }
 
 }  // namespace
@@ -155,43 +161,49 @@ void bind_driver(nb::module_& module) {
       "start",
       [](std::shared_ptr<rdma::Fabric> fabric, bool crowded, bool data_on_sockets,
          std::vector<int> cpus, double latency, bool traced) {
-        return DriverHandle{Driver::start(
-            std::move(fabric), {crowded, data_on_sockets, cpus, from_seconds(latency), traced})};
+        const auto driver = Driver::start(
+            std::move(fabric), {crowded, data_on_sockets, cpus, from_seconds(latency), traced});
+        return DriverHandle{driver, driver->whole_job()};
       },
       "fabric"_a, "crowded"_a, "data_on_sockets"_a, "cpus"_a, "latency"_a, "traced"_a);
 
   using Text = const std::string&;
   nb::class_<DriverHandle>(module, "Driver")
       .def_prop_ro("forked", [](DriverHandle& handle) { return handle.driver->forked(); })
+      .def("add_group",
+           [](DriverHandle& handle, uint64_t id, const std::vector<int>& members) {
+             return DriverHandle{handle.driver, visit(*handle.driver, [&](Visit& visit) {
+                                   return visit.engine().add_group(id, members);
+                                 })};
+           })
       .def("news", locked(+[](Engine& engine) { return engine.control().news(); }))
       .def("wait", &wait_for_news, "watched"_a.none(), "seen_news"_a, "seconds"_a)
       .def("offers",
-           locked(+[](Engine& engine, Text key) { return engine.control().handshake(key).offers; }))
+           locked(+[](Group& group, Text key) { return group.control().handshake(key).offers; }))
       .def("unopened_offers", locked(&unopened_offers))
-      .def("announce_flushes", locked(+[](Engine& engine, Answer::Kind kind, const Rounds& rounds) {
-             engine.control().announce_flushes(kind, rounds);
+      .def("announce_flushes", locked(+[](Group& group, Answer::Kind kind, const Rounds& rounds) {
+             group.control().announce_flushes(kind, rounds);
            }))
-      .def("answer", locked(+[](Engine& engine, Text key, uint64_t round, int peer) {
-             return engine.control().answer(key, round, peer);
+      .def("answer", locked(+[](Group& group, Text key, uint64_t round, int peer) {
+             return group.control().answer(key, round, peer);
            }))
-      .def("runs_elsewhere", locked(+[](Engine& engine, Text key) {
-             return engine.control().handshake(key).runs_elsewhere;
+      .def("runs_elsewhere", locked(+[](Group& group, Text key) {
+             return group.control().handshake(key).runs_elsewhere;
            }))
       .def("count_curious",
-           locked(+[](Engine& engine, int change) { engine.control().count_curious(change); }))
-      .def("fence", locked(+[](Engine& engine) { engine.control().fence(); }))
-      .def("unfenced", locked(+[](Engine& engine) { return engine.control().unfenced(); }))
+           locked(+[](Group& group, int change) { group.control().count_curious(change); }))
+      .def("fence", locked(+[](Group& group) { group.control().fence(); }))
+      .def("unfenced", locked(+[](Group& group) { return group.control().unfenced(); }))
       .def("queries_from_below",
            locked(+[](Engine& engine) { return engine.control().queries_from_below(); }))
       .def("set_timeout",
            locked(+[](Engine& engine, double seconds) { engine.fabric().set_timeout(seconds); }))
-      .def("ended", locked(+[](Engine& engine) { return engine.control().ended(); }))
+      .def("ended", locked(+[](Group& group) { return group.control().ended(); }))
       .def("failure", locked(+[](Engine& engine) { return engine.control().failure(); }))
-      .def("post", locked(+[](Engine& engine, Text topic, Text value) {
-             engine.control().post(topic, value);
+      .def("post", locked(+[](Group& group, Text topic, Text value) {
+             group.control().post(topic, value);
            }))
-      .def("posts",
-           locked(+[](Engine& engine, Text topic) { return engine.control().posts(topic); }))
+      .def("posts", locked(+[](Group& group, Text topic) { return group.control().posts(topic); }))
       .def("set_note", locked(+[](Engine& engine, Text note) { engine.control().set_note(note); }))
       .def("query", locked(+[](Engine& engine) { return engine.control().query(); }))
       .def("reports", locked(&reports))
@@ -199,11 +211,11 @@ void bind_driver(nb::module_& module) {
       .def("describe", locked(+[](Engine& engine) { return engine.describe(); }))
       .def("counters", locked(+[](Engine& engine) {
              auto counters = engine.fabric().counters();
-             counters["control.messages"] = engine.control().messages_sent();
+             counters["control.messages"] = engine.control_messages();
              return counters;
            }))
       .def("spans", locked(&spans))
-      .def("end", locked(+[](Engine& engine) { engine.end(); }))
+      .def("end", locked(+[](Group& group) { group.end(); }))
       .def("report_loss", locked(+[](Engine& engine, int rank, Text reason) {
              engine.control().fail({Failure::Kind::lost, rank, engine.fabric().rank(), reason});
            }))

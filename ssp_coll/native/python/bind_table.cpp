@@ -51,8 +51,8 @@ class TableHandle : public ChannelHandle {
   TableHandle(DriverHandle& owner, const Identity& identity, const ShardHandle& shard,
               uint64_t staleness, size_t cache_bytes)
       : ChannelHandle{owner.driver, nullptr}, rows_(shard.shard->shape.rows) {
-    channel = open_channel(*driver, [&](Engine& engine) {
-      return std::make_shared<Table>(engine, identity, shard.shard, staleness, cache_bytes);
+    channel = open_channel(owner, [&](Group& group) {
+      return std::make_shared<Table>(group, identity, shard.shard, staleness, cache_bytes);
     });
   }
 

@@ -9,8 +9,10 @@ namespace ssp {
 
 namespace nb = nanobind;
 
+// Python's hold on the engine, from within one group.
 struct DriverHandle {
   std::shared_ptr<Driver> driver;
+  std::shared_ptr<Group> group;
 };
 
 // Python's hold on a channel. It keeps the engine alive too.
@@ -27,12 +29,13 @@ auto visit(Driver& driver, Work&& work) {
   return work(visit);
 }
 
-// Opens the channel that `make(Engine&)` returns. The engine goes on serving while that allocates.
+// Opens the channel that `make(Group&)` returns. The engine goes on serving while that allocates.
 template <class Make>
-std::shared_ptr<Channel> open_channel(Driver& driver, const Make& make) {
+std::shared_ptr<Channel> open_channel(const DriverHandle& owner, const Make& make) {
   const WithoutGil released;
-  const std::shared_ptr<Channel> channel = make(driver.unlocked_engine());
-  Driver::Visit(driver).engine().open(channel);
+  const std::shared_ptr<Channel> channel = make(*owner.group);
+  const Driver::Visit visit(*owner.driver);
+  owner.group->open(channel);
   return channel;
 }
 

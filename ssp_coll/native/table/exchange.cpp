@@ -34,7 +34,7 @@ void Table::allocate_mailboxes() {
     neighbours.insert(peer);
     peers_[peer].outbox_start = bytes;
     bytes += ring;
-    if (is_on(engine_.fabric(), peer, "shm")) continue;
+    if (is_on(*group_, peer, "shm")) continue;
     inboxes[peer] = bytes;
     bytes += ring;
   }

@@ -18,9 +18,9 @@ constexpr size_t kLeastCacheBytes = 64 << 10;
 
 }  // namespace
 
-Table::Table(Engine& engine, Identity identity, std::shared_ptr<Shard> shard, uint64_t staleness,
+Table::Table(Group& group, Identity identity, std::shared_ptr<Shard> shard, uint64_t staleness,
              size_t cache_bytes)
-    : Channel(engine, std::move(identity)),
+    : Channel(group, std::move(identity)),
       shape_(shard->shape),
       staleness_(staleness),
       rows_per_turn_(kTurnBytes / (shape_.delta_bytes() + kRowOverheadBytes) + 1),
@@ -204,8 +204,9 @@ void Table::finish() {
   count_blocked({});  // The caller may be between two waits, and count no more.
   if (Trace* trace = engine_.trace()) {
     constexpr const char* kNames[] = {"", "get", "inc", "clock", "flush"};
-    trace->add({kNames[static_cast<int>(call.kind)], id(), work_.cause, work_.began, now(),
-                call.kind == Kind::flush ? 0 : position_.clock, work_.staleness});
+    trace->add({kNames[static_cast<int>(call.kind)], id(), group_->job_rank(work_.cause),
+                work_.began, now(), call.kind == Kind::flush ? 0 : position_.clock,
+                work_.staleness});
   }
 }
 

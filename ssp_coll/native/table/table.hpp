@@ -29,7 +29,7 @@ struct Call {
 
 class Table final : public Channel {
  public:
-  Table(Engine&, Identity, std::shared_ptr<Shard>, uint64_t staleness, size_t cache_bytes);
+  Table(Group&, Identity, std::shared_ptr<Shard>, uint64_t staleness, size_t cache_bytes);
 
   // The call's arrays must stay valid until it has finished or been abandoned.
   void begin(const Call&);
