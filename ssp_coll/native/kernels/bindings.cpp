@@ -55,6 +55,17 @@ void convert_array(std::string_view isa_name, Dtype to, Out out, Dtype from, In 
   kernels::convert(isa_named(isa_name), to, out.data(), from, in.data(), count);
 }
 
+const BlockCodec& codec_for(std::string_view isa_name, std::string_view compression, Dtype dtype,
+                            size_t plain_bytes, size_t packed_bytes) {
+  const BlockCodec& codec = isa_named(isa_name).codec(
+      compression == "int8" ? Compression::int8 : Compression::bfloat16, dtype);
+  if ((dtype != Dtype::float32 && dtype != Dtype::float64) ||
+      packed_bytes != codec.bytes(plain_bytes / size_of(dtype))) {
+    throw nb::value_error("the codec does not take this dtype or these lengths");
+  }
+  return codec;
+}
+
 }  // namespace
 
 void bind_kernels(nb::module_& parent) {
@@ -79,6 +90,20 @@ void bind_kernels(nb::module_& parent) {
       "isa"_a, "dtype"_a, "op"_a, "out"_a.noconvert(), "inputs"_a, "divisor"_a, "bypass_cache"_a);
   module.def("convert", [](std::string_view isa, size_t to, Out out, size_t from, In in) {
     convert_array(isa, dtype_at(to), out, dtype_at(from), in);
+  });
+  module.def("pack", [](std::string_view isa, std::string_view compression, size_t index,
+                        Out packed, Out residual, In values) {
+    const Dtype dtype = dtype_at(index);
+    if (residual.size() != values.size()) throw nb::value_error("the lengths differ");
+    codec_for(isa, compression, dtype, values.size(), packed.size())
+        .pack(packed.data(), residual.data(), values.data(), values.size() / size_of(dtype));
+  });
+  module.def("unpack", [](std::string_view isa, std::string_view compression, size_t index, Out out,
+                          In packed, bool add) {
+    const Dtype dtype = dtype_at(index);
+    const BlockCodec& codec = codec_for(isa, compression, dtype, out.size(), packed.size());
+    (add ? codec.add_unpacked : codec.unpack)(out.data(), packed.data(),
+                                              out.size() / size_of(dtype));
   });
   module.def("fill_identity", [](size_t dtype, size_t op, Out out) {
     fill_identity(dtype_at(dtype), op_at(op), out.data(), out.size() / size_of(dtype_at(dtype)));

@@ -203,6 +203,10 @@ void fill_identity(Dtype dtype, Op op, void* out, size_t count) {
   }
 }
 
+const BlockCodec& block_codec(Compression compression, Dtype dtype) {
+  return kernels::fastest_isa().codec(compression, dtype);
+}
+
 const char* kernel_isa() { return kernels::fastest_isa().name; }
 
 }  // namespace ssp

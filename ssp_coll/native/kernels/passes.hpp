@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "ssp_coll/native/kernels/kernels.hpp"
+#include "ssp_coll/native/kernels/blocks.hpp"
 
 namespace ssp::kernels {
 
@@ -34,6 +34,11 @@ struct Isa {
   const char* name;
   DtypePasses dtypes[8];  // by Dtype
   Pass copy;              // its scalars are bytes
+  BlockCodec codecs[2][2];
+
+  const BlockCodec& codec(Compression compression, Dtype dtype) const {
+    return codecs[compression == Compression::int8][dtype == Dtype::float64];
+  }
 };
 
 extern const Isa kSse2, kAvx2, kNeon;

@@ -264,6 +264,8 @@ constexpr DtypePasses integer_passes() {
       nullptr};
 }
 
+#include "ssp_coll/native/kernels/block_passes.hpp"
+
 // A constant: code that ran at load time might use instructions that the processor lacks.
 constexpr Isa describe_isa(const char* name) {
   using Bytes = Plain<uint8_t>;
@@ -271,5 +273,7 @@ constexpr Isa describe_isa(const char* name) {
           {real_passes<Float16>(), real_passes<Bfloat16>(), real_passes<Plain<float>>(),
            real_passes<Plain<double>>(), complex_passes<float>(), complex_passes<double>(),
            integer_passes<int32_t>(), integer_passes<int64_t>()},
-          Loop<Bytes, Bytes, Bytes, First>::run};
+          Loop<Bytes, Bytes, Bytes, First>::run,
+          {{Blocks<Bfloat16Codes<float>>::describe(), Blocks<Bfloat16Codes<double>>::describe()},
+           {Blocks<Int8Codes<float>>::describe(), Blocks<Int8Codes<double>>::describe()}}};
 }
