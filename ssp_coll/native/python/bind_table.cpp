@@ -42,6 +42,20 @@ struct ShardHandle {
   std::shared_ptr<Shard> shard;
 };
 
+// To be read once the table has been closed, and no call is under way.
+struct LeftoversHandle {
+  template <class T>
+  static auto view(const std::vector<T>& values) {
+    return nb::ndarray<nb::numpy, const uint8_t>(values.data(), {values.size() * sizeof(T)});
+  }
+
+  auto labels() const { return view(kept->labels); }
+  auto deltas() const { return view(kept->deltas); }
+  auto consumed() const { return view(kept->consumed); }
+
+  std::shared_ptr<table::Leftovers> kept = std::make_shared<table::Leftovers>();
+};
+
 // How a call stands when it returns to Python.
 enum Outcome { kFinished, kUnderWay, kHalted, kBadRow };
 
@@ -91,6 +105,18 @@ class TableHandle : public ChannelHandle {
     held_.reset();
   }
 
+  void keep_leftovers(const LeftoversHandle& handle) {
+    visit(*driver, [&](Visit&) { table().keep_leftovers(handle.kept); });
+  }
+
+  // For an inc that came too late to be begun.
+  void leave_over(uintptr_t rows, size_t count, uintptr_t deltas) {
+    visit(*driver, [&](Visit&) {
+      table().leave_over(reinterpret_cast<const uint64_t*>(rows), count,
+                         reinterpret_cast<const std::byte*>(deltas));
+    });
+  }
+
  private:
   Table& table() { return static_cast<Table&>(*channel); }
 
@@ -122,6 +148,11 @@ void bind_table(nb::module_& module) {
       .def("list_rows", &ShardHandle::list_rows)
       .def("fill", &ShardHandle::fill)
       .def("bytes", &ShardHandle::bytes, nb::rv_policy::reference_internal);
+  nb::class_<LeftoversHandle>(module, "Leftovers")
+      .def(nb::init<>())
+      .def("labels", &LeftoversHandle::labels, nb::rv_policy::reference_internal)
+      .def("deltas", &LeftoversHandle::deltas, nb::rv_policy::reference_internal)
+      .def("consumed", &LeftoversHandle::consumed, nb::rv_policy::reference_internal);
   nb::class_<TableHandle, ChannelHandle>(module, "Table")
       .def(nb::init<DriverHandle&, const Identity&, const ShardHandle&, uint64_t, size_t>())
       .def("get", &TableHandle::call<Call::Kind::get>)
@@ -129,6 +160,8 @@ void bind_table(nb::module_& module) {
       .def("clock", &TableHandle::clock)
       .def("flush", &TableHandle::flush)
       .def("remarks", &TableHandle::remarks)
+      .def("keep_leftovers", &TableHandle::keep_leftovers)
+      .def("leave_over", &TableHandle::leave_over)
       .def("abandon", &TableHandle::abandon);
 }
 

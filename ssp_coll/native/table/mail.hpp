@@ -83,6 +83,7 @@ class Outbox {
   }
 
   const std::deque<Entry>& unconsumed() const { return entries_; }
+  uint64_t released() const { return released_; }
 
  private:
   size_t largest_;

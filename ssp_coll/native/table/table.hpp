@@ -6,6 +6,7 @@
 #pragma once
 
 #include "ssp_coll/native/table/cache.hpp"
+#include "ssp_coll/native/table/leftovers.hpp"
 #include "ssp_coll/native/table/mail.hpp"
 #include "ssp_coll/native/table/owner.hpp"
 #include "ssp_coll/native/table/pending.hpp"
@@ -35,11 +36,16 @@ class Table final : public Channel {
   void begin(const Call&);
   void begin_flush(std::string remark);
   void abandon() {
+    if (leftovers_) leave_rest_of_call_over();
     call_ = {};
     split_.clear();
   }
   // What the ranks that were in the last flush said there.
   const std::map<int, std::string>& remarks() const { return remarks_; }
+
+  // From now on, increments that would be dropped go there. It is complete after `close`.
+  void keep_leftovers(std::shared_ptr<Leftovers> leftovers) { leftovers_ = std::move(leftovers); }
+  void leave_over(const uint64_t* rows, size_t count, const std::byte* deltas);
 
   void close() override;
   bool finished() const override { return call_.kind == Call::Kind::none; }
@@ -105,6 +111,9 @@ class Table final : public Channel {
   bool read_other_rows();
   void deliver(size_t place, uint64_t row, const std::byte* value);
 
+  void leave_rest_of_call_over();
+  void leave_unconfirmed_over();
+
   void allocate_mailboxes();
   void consume(int peer, const Message&);
   void apply(int peer, Topic, const Batch&);
@@ -145,6 +154,7 @@ class Table final : public Channel {
   bool assigning_ = false;
   std::string remark_;
   std::map<int, std::string> remarks_;
+  std::shared_ptr<Leftovers> leftovers_;
 
   std::vector<uint64_t> indices_;  // scratch
   std::vector<Batch> unseen_;      // scratch
