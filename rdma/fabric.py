@@ -1,4 +1,4 @@
-"""Builds a rank's fabric from the sockets that join it to the other ranks."""
+"""Builds a rank's fabric from the sockets that join it to its neighbours in the overlay."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from rdma import ResourceError, TransportError, _fabric
 from rdma._agreement import Allgather, RunStep, run_step
 from rdma._handover import MAX_STRANGERS, Hub, Spoke
 from rdma.devices import PciDistance, PciLocation, read_pci_location
+from rdma.overlay import Directory
 from rdma.routes import Endpoint, choose_routes, needs_verbs
 from rdma.verbs_options import VerbsOptions
 
@@ -60,13 +61,15 @@ def connect(
     timeout: float,
     verbs: VerbsOptions,
     allgather: Allgather,
+    directory: Directory | None,
     gpu_pci: str | None = None,
 ) -> Connection:
     """Called on every rank. A failure on one is raised on all, and leaves `sockets` the caller's.
 
     Ranks with equal `hosts` share a kernel and a network namespace; `host_names` is by rank too.
     `allgather` exchanges JSON values over `sockets`, and must not read past the end of one, since
-    frames follow. On success the fabric owns the sockets.
+    frames follow. On success the fabric owns the sockets, and the listener of `directory`, which
+    only a job with a complete overlay can do without.
     """
     if not sockets:
         allgather = lambda value: [value]  # noqa: E731
@@ -84,6 +87,11 @@ def connect(
         step(lambda: setup.route(routing.routes))
         for peer, connection in sockets.items():
             setup.router.adopt_socket(peer, connection.detach())
+        if directory:
+            setup.router.open_switchboard(
+                directory.listener.fileno(), directory.contacts(rank), timeout
+            )
+            directory.listener.close()
         on_failure.pop_all()
     placement = setup.placement
     _log_choices(rank, routing.routes, endpoints[rank], placement)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from rdma import overlay
 from rdma._fabric import Wake
 from rdma.fabric import connect
 from rdma.verbs_options import VerbsOptions
@@ -34,24 +35,26 @@ def arena_status():
 class Rank:
     """One process's end of the job."""
 
-    def __init__(self, rank, size, sockets, barrier):
-        self.rank, self.size, self.sockets = rank, size, sockets
+    def __init__(self, rank, size, sockets, barrier, directory):
+        self.rank, self.size, self.sockets, self.directory = rank, size, sockets, directory
         self.peers = [peer for peer in range(size) if peer != rank]
         self.peer = (rank + 1) % size
         self._barrier = barrier
         self._events = collections.defaultdict(collections.deque)
 
     def allgather(self, value):
-        data = json.dumps(value).encode()
-        for connection in self.sockets.values():
-            connection.sendall(struct.pack("<I", len(data)) + data)
-        values = {self.rank: value}
-        for peer, connection in self.sockets.items():
-            if not (header := connection.recv(4, socket.MSG_WAITALL)):
-                raise ConnectionError(f"rank {peer} has gone")
-            (length,) = struct.unpack("<I", header)
-            values[peer] = json.loads(connection.recv(length, socket.MSG_WAITALL))
-        return [values[rank] for rank in range(self.size)]
+        """Every rank repeats what it knows until the farthest has been heard."""
+        values = {str(self.rank): value}
+        for _ in range(max(len(list(overlay.way(r, self.size - 1))) for r in range(self.size))):
+            data = json.dumps(values).encode()
+            for connection in self.sockets.values():
+                connection.sendall(struct.pack("<I", len(data)) + data)
+            for peer, connection in self.sockets.items():
+                if not (header := connection.recv(4, socket.MSG_WAITALL)):
+                    raise ConnectionError(f"rank {peer} has gone")
+                (length,) = struct.unpack("<I", header)
+                values = json.loads(connection.recv(length, socket.MSG_WAITALL)) | values
+        return [values[str(rank)] for rank in range(self.size)]
 
     def connect(self, transport, hosts=None, timeout=PATIENCE, verbs=None):
         hosts = hosts or [0] * self.size
@@ -64,6 +67,7 @@ class Rank:
             timeout=timeout,
             verbs=verbs or VerbsOptions(),
             allgather=self.allgather,
+            directory=self.directory,
         )
         self.fabric = self.connection.fabric
         return self.fabric
@@ -102,8 +106,7 @@ class Rank:
 
     def swap(self, message=b""):
         """With every peer, as control messages. Returns theirs, by rank."""
-        for peer in self.peers:
-            self.fabric.send_control(peer, message)
+        self.fabric.send_control_to_all(message)
         replies = {peer: self.receive("control", peer) for peer in self.peers}
         self.serve_until(lambda: self.fabric.control_drained)
         return replies
@@ -118,7 +121,7 @@ def run(size, body, *, killed=()):
     """Returns what `body(Rank)` returned on each rank. Those in `killed` must die of a signal."""
     context = multiprocessing.get_context("fork")
     barrier = context.Barrier(size)
-    listeners = [socket.create_server(("127.0.0.1", 0), backlog=size) for _ in range(size)]
+    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(size)]
     ranks = []
     try:
         for rank in range(size):
@@ -171,15 +174,19 @@ def _collect(ranks, killed):
 
 def _main(rank, listeners, barrier, body, writer):
     try:
-        sockets = {}
-        for peer in range(rank):
-            sockets[peer] = socket.create_connection(listeners[peer].getsockname())
-            sockets[peer].sendall(bytes([rank]))
-        for _ in listeners[rank + 1 :]:
-            connection, _ = listeners[rank].accept()
-            sockets[connection.recv(1)[0]] = connection
+        size, sockets, directory = len(listeners), {}, None
+        for peer in overlay.neighbours(rank, size):
+            if peer < rank:
+                sockets[peer] = socket.create_connection(listeners[peer].getsockname())
+                sockets[peer].sendall(bytes([rank]))
+            else:
+                connection, _ = listeners[rank].accept()
+                sockets[connection.recv(1)[0]] = connection
+        if not overlay.is_complete(size):
+            places = [(["127.0.0.1"], listener.getsockname()[1]) for listener in listeners]
+            directory = overlay.Directory(listeners[rank].dup(), places, b"key")
         for listener in listeners:
             listener.close()
-        writer.send((None, body(Rank(rank, len(listeners), sockets, barrier))))
+        writer.send((None, body(Rank(rank, size, sockets, barrier, directory))))
     except BaseException:
         writer.send((traceback.format_exc(), None))

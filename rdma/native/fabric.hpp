@@ -98,7 +98,8 @@ class Receiver {
  public:
   virtual void on_notice(int peer, std::string_view notice) = 0;
   virtual void on_control(int peer, std::string_view message) = 0;
-  // The peer's connection ended. Comes once, after every control message that arrived.
+  // Nothing more can come from the peer: its connection ended, or that of a rank on the way to it,
+  // which is reported first. Comes once, after every control message that arrived.
   virtual void on_disconnect(int peer, const std::string& reason) = 0;
   // The data path to a peer failed (-1: to all peers). What is queued for it later is dropped.
   virtual void on_fault(int peer, const std::string& reason) = 0;
@@ -135,9 +136,12 @@ class Fabric {
   // Connects on first use, by either side, and queues until it has.
   virtual Link& link(int peer) = 0;
 
-  // Queues a message on the socket that every pair of ranks has. Control messages keep their own
-  // order, always wake the peer, and have no order relative to notices.
+  // Queues a message on the pair's socket if it has one or has a link, and else along the overlay.
+  // Control messages from one rank to another keep their order, also with those to all. They
+  // always wake the peer, and have no order relative to notices.
   virtual void send_control(int peer, std::string_view message) = 0;
+  // The same to every peer, at the cost of one message for each neighbour in the overlay.
+  virtual void send_control_to_all(std::string_view message) = 0;
 
   // Sends what was queued, with one doorbell for each peer. Nearly free when nothing was.
   virtual void flush() = 0;

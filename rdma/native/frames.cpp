@@ -13,6 +13,8 @@ bool is_valid(const FrameHeader& header) {
     case FrameKind::control:
     case FrameKind::setup:
       return header.length <= kMaxControlBytes;
+    case FrameKind::relayed:
+      return header.length <= 2 * kMaxControlBytes;  // with room for its envelope
     case FrameKind::notice:
       return header.length >= 1 && header.length <= kMaxNoticeBytes;
     case FrameKind::write:

@@ -7,7 +7,7 @@ namespace rdma {
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are little-endian");
 
-enum class FrameKind : uint32_t { control = 1, setup, notice, write };
+enum class FrameKind : uint32_t { control = 1, setup, notice, write, relayed };
 
 // Longer writes are cut, so that control frames can pass between the pieces.
 inline constexpr size_t kMaxWriteFrameBytes = size_t{1} << 20;

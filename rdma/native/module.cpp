@@ -162,6 +162,12 @@ void bind_fabric(nb::module_& module) {
             self.send_control(peer, view_of(message));
           },
           "peer"_a, "message"_a)
+      .def(
+          "send_control_to_all",
+          [](Fabric& self, const nb::bytes& message) {
+            self.send_control_to_all(view_of(message));
+          },
+          "message"_a)
       .def("flush", &Fabric::flush)
       .def("poll", collect<&Fabric::poll>)
       .def("poll_events", collect<&Fabric::poll_events>)
@@ -169,6 +175,17 @@ void bind_fabric(nb::module_& module) {
       .def("set_timeout", &Fabric::set_timeout, "seconds"_a)
       .def("counters", &Fabric::counters)
       .def("close", &Fabric::close);
+}
+
+using ContactFields = std::tuple<std::vector<std::string>, int, nb::bytes, nb::bytes>;
+
+void open_switchboard(Router& router, int listener, const std::vector<ContactFields>& fields,
+                      double timeout) {
+  std::vector<Contact> contacts;
+  for (const auto& [addresses, port, to, from] : fields) {
+    contacts.push_back({addresses, port, std::string(view_of(to)), std::string(view_of(from))});
+  }
+  router.open_switchboard(duplicate(listener), std::move(contacts), timeout);
 }
 
 void bind_router(nb::module_& module) {
@@ -187,7 +204,16 @@ void bind_router(nb::module_& module) {
           [](Router& self, int peer, int fd) {
             self.adopt_socket(peer, {fd, "adopt a socket"});
           },
-          "peer"_a, "fd"_a);
+          "peer"_a, "fd"_a)
+      .def("open_switchboard", &open_switchboard, "listener"_a, "contacts"_a, "timeout"_a);
+}
+
+void bind_overlay(nb::module_& module) {
+  module.def("families", [](int rank, int size) {
+    const Overlay overlay(rank, size);
+    return std::pair(overlay.families[0], overlay.families[1]);
+  });
+  module.def("next_hop", &Overlay::next_hop);
 }
 
 }  // namespace
@@ -204,5 +230,6 @@ NB_MODULE(_fabric, module) {
   rdma::bind_fabric(module);
   nb::class_<rdma::Transport>(module, "Transport").def("close", &rdma::Transport::close);
   rdma::bind_router(module);
+  rdma::bind_overlay(module);
   rdma::bind_verbs(module);
 }

@@ -8,12 +8,18 @@ namespace rdma {
 namespace {
 
 // The poller's tags. A socket's is its peer's rank.
-constexpr int kShmTag = -1, kVerbsTag = -2, kTimerTag = -3;
+constexpr int kShmTag = -1, kVerbsTag = -2, kTimerTag = -3, kSwitchboardTag = -4;
 
 size_t checked_size(int rank, int size) {
   if (rank >= 0 && rank < size) return size;
   throw TransportError("there is no rank " + std::to_string(rank) + " in a job of " +
                        std::to_string(size));
+}
+
+void check_control(std::string_view message) {
+  if (message.size() <= kMaxControlBytes) return;
+  throw TransportError("a control message can have at most " + std::to_string(kMaxControlBytes) +
+                       " bytes, not " + std::to_string(message.size()));
 }
 
 }  // namespace
@@ -27,6 +33,8 @@ class Router::Delivery final : public FrameSink {
   void on_message(FrameKind kind, std::string_view message) override {
     if (kind == FrameKind::control) {
       receiver_.on_control(peer_, message);
+    } else if (kind == FrameKind::relayed) {
+      router_.relay_.receive(peer_, message, receiver_);
     } else if (kind == FrameKind::notice) {
       require_route(nullptr);
       receiver_.on_notice(peer_, message);
@@ -59,7 +67,8 @@ Router::Router(int rank, int size, double timeout_seconds)
     : rank_(rank),
       arena_(std::make_shared<Arena>()),
       liveness_(timeout_seconds),
-      peers_(checked_size(rank, size)) {
+      peers_(checked_size(rank, size)),
+      relay_(rank, size, *this) {
   sockets_.unflushed.reserve(size);
   if (size > 1) sockets_.poller.add(liveness_.timer(), kTimerTag);
 }
@@ -87,7 +96,7 @@ void Router::route_over_verbs(std::shared_ptr<Transport> verbs, const std::vecto
   verbs_ = std::move(verbs);
   verbs_->attach([this](int peer, std::string_view message) {
     socket_link(peer).queue(FrameKind::setup, message);
-    setup_queued_ = true;
+    posted_ = true;
   });
   for (int fd : verbs_->fds()) sockets_.poller.add(fd, kVerbsTag);
   for (int peer : peers) other(peer).transport = verbs_.get();
@@ -95,9 +104,28 @@ void Router::route_over_verbs(std::shared_ptr<Transport> verbs, const std::vecto
 
 void Router::adopt_socket(int peer, Descriptor socket) {
   Peer& route = other(peer);
-  liveness_.watch(socket.get());
-  route.socket_link = std::make_unique<SocketLink>(sockets_, peer, std::move(socket));
+  route.is_neighbour = true;
   uses_tcp_ |= route.transport == nullptr;
+  attach(peer, std::move(socket));
+}
+
+void Router::open_switchboard(Descriptor listener, std::vector<Contact> contacts,
+                              double timeout_seconds) {
+  if (contacts.size() != peers_.size()) throw TransportError("every rank needs a contact");
+  switchboard_ = std::make_unique<Switchboard>(rank_, std::move(listener), std::move(contacts),
+                                               timeout_seconds);
+  sockets_.poller.add(switchboard_->fd(), kSwitchboardTag);
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peers_[peer].is_neighbour) switchboard_->forget(peer);
+    uses_tcp_ |= peer != rank_ && peers_[peer].transport == nullptr;
+  }
+}
+
+void Router::attach(int peer, Descriptor socket) {
+  auto& link = peers_[peer].socket_link;
+  if (!link) link = std::make_unique<SocketLink>(sockets_, peer);
+  liveness_.watch(socket.get());
+  link->attach(std::move(socket));
 }
 
 const Router::Peer& Router::other(int peer) const {
@@ -107,8 +135,15 @@ const Router::Peer& Router::other(int peer) const {
 }
 
 SocketLink& Router::socket_link(int peer) {
-  if (const auto& found = other(peer).socket_link) return *found;
-  throw TransportError("rank " + std::to_string(peer) + " is not connected");
+  Peer& route = other(peer);
+  if (route.socket_link) return *route.socket_link;
+  const bool is_in_reach = is_open() && !route.has_parted;
+  if (is_in_reach && !switchboard_) {
+    throw TransportError("rank " + std::to_string(peer) + " is not connected");
+  }
+  route.socket_link = std::make_unique<SocketLink>(sockets_, peer);
+  is_in_reach ? switchboard_->call(peer) : route.socket_link->close();
+  return *route.socket_link;
 }
 
 std::shared_ptr<Region> Router::allocate(size_t bytes, size_t committed,
@@ -139,12 +174,33 @@ const char* Router::transport(int peer) const {
 
 // A closed socket drops what it is given, which is all that is left to do without a fabric.
 Link& Router::link(int peer) {
-  Transport* transport = other(peer).transport;
-  return transport && is_open() ? transport->link(peer) : socket_link(peer);
+  // Whatever carries the data, what the two say about it should not load the overlay's inner ranks.
+  SocketLink& socket = socket_link(peer);
+  Transport* transport = peers_[peer].transport;
+  return transport && is_open() ? transport->link(peer) : socket;
 }
 
 void Router::send_control(int peer, std::string_view message) {
-  socket_link(peer).queue(FrameKind::control, message);
+  check_control(message);
+  const Peer& route = other(peer);
+  if (route.is_neighbour) {
+    post(peer, FrameKind::control, message);
+  } else if (route.socket_link) {
+    relay_.send_directly(peer, message);
+  } else {
+    relay_.send_through_overlay(peer, message);
+  }
+}
+
+void Router::send_control_to_all(std::string_view message) {
+  check_control(message);
+  relay_.send_to_all(message);
+}
+
+void Router::post(int peer, FrameKind kind, std::string_view message) {
+  if (const auto& link = peers_[peer].socket_link) link->queue(kind, message);
+  ++control_messages_;
+  posted_ = true;
 }
 
 void Router::flush() {
@@ -157,12 +213,12 @@ void Router::flush() {
 void Router::flush_sockets() {
   for (SocketLink* link : sockets_.unflushed) link->flush();
   sockets_.unflushed.clear();
-  setup_queued_ = false;
+  posted_ = false;
 }
 
-// The caller knows nothing of a transport's set-up messages, so it has no reason to flush them.
-void Router::flush_setup() {
-  if (setup_queued_) flush_sockets();
+// The caller knows nothing of set-up messages and of what is relayed, so it would not flush them.
+void Router::flush_own_messages() {
+  if (posted_) flush_sockets();
 }
 
 bool Router::poll(Receiver& receiver) {
@@ -170,7 +226,7 @@ bool Router::poll(Receiver& receiver) {
   bool progress = shm_ && shm_->poll(receiver);
   if (verbs_) progress |= verbs_->poll(receiver);
   if (uses_tcp_) progress |= serve_descriptors(receiver, true);
-  flush_setup();
+  flush_own_messages();
   return progress;
 }
 
@@ -188,11 +244,13 @@ bool Router::serve_descriptors(Receiver& receiver, bool sockets_only) {
       progress = true;
     } else if (tag == kTimerTag) {
       look_for_cut_links(receiver);
+    } else if (tag == kSwitchboardTag) {
+      serve_switchboard(receiver);
     } else if (!sockets_only) {
       progress |= tag == kShmTag ? shm_->poll_events(receiver) : verbs_->poll_events(receiver);
     }
   }
-  flush_setup();
+  flush_own_messages();
   return progress;
 }
 
@@ -209,7 +267,24 @@ void Router::serve_socket(int peer, uint32_t events, Receiver& receiver) {
     end = error.what();
     receiver.on_fault(peer, *end);
   }
-  if (end) disconnect(peer, *end, receiver);
+  if (end) on_socket_end(peer, *end, receiver);
+}
+
+void Router::drain_socket(int peer, Receiver& receiver) {
+  for (uint64_t before = ~sockets_.bytes_received; before != sockets_.bytes_received;) {
+    before = sockets_.bytes_received;
+    serve_socket(peer, EPOLLIN, receiver);
+  }
+}
+
+void Router::serve_switchboard(Receiver& receiver) {
+  for (auto& [peer, socket, failure] : switchboard_->serve()) {
+    if (socket) {
+      attach(peer, std::move(socket));
+    } else {
+      on_socket_end(peer, failure, receiver);
+    }
+  }
 }
 
 void Router::look_for_cut_links(Receiver& receiver) {
@@ -218,17 +293,29 @@ void Router::look_for_cut_links(Receiver& receiver) {
     if (peers_[peer].socket() < 0) continue;
     const std::string reason = liveness_.diagnose(peers_[peer].socket());
     if (reason.empty()) continue;
-    for (uint64_t before = ~sockets_.bytes_received; before != sockets_.bytes_received;) {
-      before = sockets_.bytes_received;
-      serve_socket(peer, EPOLLIN, receiver);
-    }
-    if (peers_[peer].socket() >= 0) disconnect(peer, reason, receiver);
+    drain_socket(peer, receiver);
+    if (peers_[peer].socket() >= 0) on_socket_end(peer, reason, receiver);
   }
 }
 
-void Router::disconnect(int peer, const std::string& reason, Receiver& receiver) {
+void Router::on_socket_end(int peer, const std::string& reason, Receiver& receiver) {
+  socket_link(peer).close();
+  if (peers_[peer].is_neighbour) {
+    relay_.lose_neighbour(peer, reason, receiver);
+  } else {
+    relay_.lose_socket(peer, reason);
+  }
+}
+
+void Router::part_with(int peer, const std::string& reason, Receiver& receiver) {
   Peer& route = peers_[peer];
-  route.socket_link->close();
+  if (std::exchange(route.has_parted, true)) return;
+  if (route.socket_link) {
+    drain_socket(peer, receiver);
+    route.socket_link->close();
+  }
+  if (switchboard_) switchboard_->forget(peer);
+  relay_.ignore(peer);
   if (route.transport) {
     route.transport->poll(receiver);  // its last notices come before the news of its end
     route.transport->abandon(peer);
@@ -240,7 +327,7 @@ bool Router::arm(Wake level) {
   if (!is_open()) return true;
   bool quiet = !shm_ || shm_->arm(level);
   if (verbs_) quiet &= verbs_->arm(level);
-  flush_setup();
+  flush_own_messages();
   return quiet;
 }
 
@@ -256,11 +343,16 @@ void Router::set_timeout(double seconds) {
   for (const Peer& peer : peers_) {
     if (peer.socket() >= 0) liveness_.watch(peer.socket());
   }
+  if (switchboard_) switchboard_->set_timeout(seconds);
   if (verbs_) verbs_->set_timeout(seconds);
 }
 
 Counters Router::counters() const {
-  Counters counters{{"tcp.sends", sockets_.sends},
+  Counters counters{{"control.messages", control_messages_},
+                    {"control.forwarded", relay_.forwarded()},
+                    {"tcp.connections", sockets_.connections},
+                    {"tcp.notices", sockets_.notices},
+                    {"tcp.sends", sockets_.sends},
                     {"tcp.receives", sockets_.receives},
                     {"tcp.bytes_sent", sockets_.bytes_sent},
                     {"tcp.bytes_sent_uncopied", sockets_.bytes_sent_uncopied},
@@ -279,6 +371,7 @@ void Router::close() {
   for (Peer& peer : peers_) {
     if (peer.socket_link) peer.socket_link->close();
   }
+  switchboard_.reset();
   if (shm_) shm_->close();
   if (verbs_) verbs_->close();
   liveness_.close();

@@ -30,16 +30,18 @@ bool is_refusal(int error) {
 
 }  // namespace
 
-SocketLink::SocketLink(SocketGroup& group, int peer, Descriptor socket)
-    : group_(group), peer_(peer), socket_(std::move(socket)) {
+void SocketLink::attach(Descriptor socket) {
+  socket_ = std::move(socket);
+  ++group_.connections;
   const int on = 1;
   setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   fcntl(socket_.get(), F_SETFL, O_NONBLOCK);  // sendfile has no flag for it
   group_.poller.add(socket_.get(), peer_);
+  send();
 }
 
 bool SocketLink::prepare_to_queue() {
-  if (!socket_ || send_error_) return false;
+  if (closed_ || send_error_) return false;
   if (!unflushed_) group_.unflushed.push_back(this);
   unflushed_ = true;
   return true;
@@ -54,14 +56,11 @@ void SocketLink::write(const std::shared_ptr<Region>& source, size_t source_offs
 
 void SocketLink::notify(std::string_view notice, bool) {
   check_notice(notice);
+  ++group_.notices;
   queue(FrameKind::notice, notice);
 }
 
 void SocketLink::queue(FrameKind kind, std::string_view message) {
-  if (message.size() > kMaxControlBytes) {
-    throw TransportError("a control message can have at most " + std::to_string(kMaxControlBytes) +
-                         " bytes, not " + std::to_string(message.size()));
-  }
   if (prepare_to_queue()) outbox_.push_message(kind, message);
 }
 
@@ -140,6 +139,7 @@ std::optional<std::string> SocketLink::receive(FrameSink& sink) {
 }
 
 void SocketLink::close() {
+  closed_ = true;
   if (socket_) {
     // Closing with unread bytes resets the connection, and the peer would lose our last messages.
     recv(socket(), nullptr, kMaxUnreadBytes, MSG_DONTWAIT | MSG_TRUNC);

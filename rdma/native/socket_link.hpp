@@ -15,11 +15,14 @@ struct SocketGroup {
   Poller poller;
   std::vector<SocketLink*> unflushed;
   uint64_t sends = 0, receives = 0, bytes_sent = 0, bytes_sent_uncopied = 0, bytes_received = 0;
+  uint64_t connections = 0, notices = 0;
 };
 
 class SocketLink final : public Link {
  public:
-  SocketLink(SocketGroup& group, int peer, Descriptor socket);
+  // It queues what it is given until it has its socket.
+  SocketLink(SocketGroup& group, int peer) : group_(group), peer_(peer) {}
+  void attach(Descriptor socket);
 
   const char* transport() const override { return "tcp"; }
   void write(const std::shared_ptr<Region>& source, size_t source_offset, const RegionKey& target,
@@ -51,6 +54,7 @@ class SocketLink final : public Link {
   Descriptor socket_;
   Outbox outbox_;
   FrameParser parser_;
+  bool closed_ = false;
   bool unflushed_ = false;
   bool wants_room_ = false;
   int send_error_ = 0;

@@ -126,6 +126,10 @@ class Listener:
             sock.close()
         self._callers.clear()
 
+    def duplicate_socket(self) -> socket.socket:
+        """Keeps the port open after `close`."""
+        return self._socket.dup()
+
     def _accept(self) -> bool:
         try:
             sock, _ = self._socket.accept()
@@ -169,6 +173,7 @@ class Dialer:
         """When to dial each address, unless an attempt has been answered by then."""
         self._silence = dict.fromkeys(addresses, _SILENCE_SECONDS)
         self.secret_refused = False
+        self.advance(set())
 
     def sockets(self) -> list[socket.socket]:
         return [attempt.link.sock for attempt in self._attempts.values()]

@@ -1,11 +1,13 @@
-"""Connects every pair of ranks, with rank 0 in the chair.
+"""Connects the ranks that are neighbours in the overlay, with rank 0 in the chair.
 
 1. Each rank calls rank 0 and says who it is. Rank 0 answers with the host map.
 2. Each rank listens (on loopback if the host map shows one host). Rank 0 passes addresses round.
-3. Each rank calls the ranks below it, closes its listener and says so. Rank 0 says go.
+3. Each rank calls its neighbours below it, is called by the rest, and says so. Rank 0 says go.
+4. Links to rank 0 from other ranks than its neighbours are closed. So are the listeners, unless
+   some ranks are not neighbours, and may have to call each other later.
 
-A rank whose first call came in on one of rank 0's slower networks also calls rank 0 anew in step 3,
-and if that is answered, the new link takes the first one's place after the go.
+A neighbour whose first call came in on one of rank 0's slower networks also calls rank 0 anew in
+step 3, and if that is answered, the new link takes the first one's place after the go.
 
 Until then everyone reads all its links, and a rank that gives up says why on each of them.
 """
@@ -13,12 +15,14 @@ Until then everyone reads all its links, and a rank that gives up says why on ea
 from __future__ import annotations
 
 import contextlib
+import hmac
 import os
 import socket
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from rdma import overlay
 from ssp_coll._bootstrap import network
 from ssp_coll._bootstrap.build import wire_version
 from ssp_coll._bootstrap.handshake import Dialer, Listener
@@ -33,6 +37,7 @@ _TICK_SECONDS = 0.05
 # A rank that waits at second hand waits this much longer, so that the one who knows speaks first.
 _GRACE_SECONDS = 1.0
 _SECOND_CALL_SECONDS = 2.0
+_SALT_BYTES = 16
 # How long rank 0 stays to tell ranks that are still starting why the job is off.
 _LINGER_SECONDS = {"E111": 5.0, "E201": 1.0}
 
@@ -42,10 +47,19 @@ class HostMap(NamedTuple):
     names: list[str]
 
 
+class Mesh(NamedTuple):
+    host_map: HostMap
+    sockets: dict[int, socket.socket]
+    directory: overlay.Directory | None
+    messages_sent: int
+
+
 class MeshBuilder:
     def __init__(self, rendezvous: Rendezvous, timeout: float, ifname: str | None) -> None:
         self._rendezvous = rendezvous
         self._rank, self._size = rendezvous.rank, rendezvous.size
+        self._neighbours = overlay.neighbours(self._rank, self._size)
+        self._directory: overlay.Directory | None = None
         self._timeout = timeout
         self._ifname = ifname
         self._peers = Peers()
@@ -64,7 +78,7 @@ class MeshBuilder:
             "name": socket.gethostname(),
         }
 
-    def build(self) -> tuple[HostMap, dict[int, socket.socket]]:
+    def build(self) -> Mesh:
         try:
             self._rendezvous.prepare(self._timeout)
             if self._rank == 0:
@@ -76,19 +90,25 @@ class MeshBuilder:
                 self._give_up(error)
             for link in (*self._peers.values(), *self._second_calls.values()):
                 link.sock.close()
+            if self._directory:
+                self._directory.listener.close()
             raise
         finally:
             self._close_listener()
             for dialer in self._dialers.values():
                 dialer.close()
             self._rendezvous.close()
+        messages_sent = self._peers.messages_sent() + self._second_calls.messages_sent()
+        for rank in self._peers.keys() - self._neighbours:
+            self._peers.pop(rank).sock.close()
         for rank, link in self._second_calls.items():
             self._peers[rank].sock.close()
             self._peers[rank] = link
         for rank, link in sorted(self._peers.items()):
             with contextlib.suppress(OSError):  # It may have gone already.
                 log.debug("rank %d is at %s", rank, network.ip_of(link.sock.getpeername()))
-        return self._host_map, {rank: self._peers[rank].sock for rank in sorted(self._peers)}
+        sockets = {rank: self._peers[rank].sock for rank in sorted(self._peers)}
+        return Mesh(self._host_map, sockets, self._directory, messages_sent)
 
     def _chair(self) -> None:
         listener, contact = self._rendezvous.open(self._ifname)
@@ -102,8 +122,12 @@ class MeshBuilder:
         hosts = [index.setdefault(hello["host"], len(index)) for hello in hellos]
         self._host_map = HostMap(hosts, [hello["name"] for hello in hellos])
         self._peers.send(self._host_map)
-        own = self._invite_second_calls(os.fsencode(contact.secret))
-        self._peers.send([own, *self._gather(0, self._too_slow)])
+        secret, salt = os.fsencode(contact.secret), os.urandom(_SALT_BYTES).hex()
+        self._invited = self._on_slow_networks()
+        own = self._listen(secret) if self._invited or not overlay.is_complete(self._size) else None
+        places = [own, *self._gather(0, self._too_slow)]
+        self._peers.send([places, self._invited, salt])
+        self._keep_directory(places, secret, salt)
         called_again = self._gather(2 * _GRACE_SECONDS + _SECOND_CALL_SECONDS, self._too_slow)
         expected = {rank for rank, called in enumerate(called_again, 1) if called}
         if not self._run_until(lambda: expected <= self._second_calls.keys(), self._timeout):
@@ -112,40 +136,57 @@ class MeshBuilder:
         self._peers.send("go")
         self._peers.settle(self._timeout, self._too_slow, expect_message=False)
 
-    def _invite_second_calls(self, secret: bytes) -> list[Any] | None:
-        """Where to call, and who should. SSP_RENDEZVOUS mostly names the management network."""
+    def _on_slow_networks(self) -> list[int]:
+        """Who should call anew. SSP_RENDEZVOUS mostly names the management network."""
         called_at = {
-            rank: network.ip_of(link.sock.getsockname())
-            for rank, link in self._peers.items()
+            rank: network.ip_of(self._peers[rank].sock.getsockname())
+            for rank in self._neighbours
             if self._host_map.hosts[rank]
         }
         slow = {ip for ip in {*called_at.values()} if network.has_better_address(ip, self._ifname)}
-        self._invited = [rank for rank, ip in called_at.items() if ip in slow]
-        if not self._invited:
-            return None
-        listener, addresses = network.open_listener(one_host=False, ifname=self._ifname)
-        self._listener = Listener(listener, secret, 0, self._size)
-        return [addresses, listener.getsockname()[1], self._invited]
+        return [rank for rank, ip in called_at.items() if ip in slow]
+
+    def _listen(self, secret: bytes) -> list[Any]:
+        """Returns this rank's place: its addresses and its port."""
+        hosts = self._host_map.hosts
+        witness = self._peers[0 if self._rank else hosts.index(max(hosts)) or 1]
+        listener, addresses = network.open_listener(
+            one_host=not any(hosts),
+            ifname=self._ifname,
+            known_to_work=network.ip_of(witness.sock.getsockname()),
+        )
+        self._listener = Listener(listener, secret, self._rank, self._size)
+        return [addresses, listener.getsockname()[1]]
+
+    def _place_of(self, peer: int, places: Sequence[Any]) -> tuple[list[str], int]:
+        theirs, port = places[peer]
+        if self._host_map.hosts[peer] != self._host_map.hosts[self._rank]:
+            # An address that both hosts have, such as Docker's bridge, leads back here.
+            own = places[self._rank][0]
+            theirs = [address for address in theirs if address not in own] or theirs
+        return theirs, port
+
+    def _keep_directory(self, places: Sequence[Any], secret: bytes, salt: str) -> None:
+        """The salt is there because a user's secret may serve several jobs."""
+        if self._listener and not overlay.is_complete(self._size):
+            self._directory = overlay.Directory(
+                self._listener.duplicate_socket(),
+                [self._place_of(peer, places) for peer in range(self._size)],
+                hmac.digest(secret, f"directory {salt}".encode(), "sha256"),
+            )
 
     def _attend(self) -> None:
         secret = self._call_chair()
         self._host_map = HostMap(*self._hear_chair())
-        listener, addresses = network.open_listener(
-            one_host=not any(self._host_map.hosts),
-            ifname=self._ifname,
-            known_to_work=network.ip_of(self._peers[0].sock.getsockname()),
-        )
-        self._listener = Listener(listener, secret, self._rank, self._size)
-        self._peers[0].send([addresses, listener.getsockname()[1]])
-        contacts = self._hear_chair()
+        self._peers[0].send(self._listen(secret))
+        places, invited, salt = self._hear_chair()
+        self._keep_directory(places, secret, salt)
 
-        invited = contacts[0] and self._rank in contacts[0][2]
-        for peer in range(0 if invited else 1, self._rank):
-            theirs, port = contacts[peer][:2]
-            if self._host_map.hosts[peer] != self._host_map.hosts[self._rank]:
-                # An address that both hosts have, such as Docker's bridge, leads back here.
-                theirs = [address for address in theirs if address not in addresses] or theirs
-            self._dialers[peer] = Dialer(peer, theirs, port, secret, self._rank)
+        for peer in self._neighbours:
+            if peer < self._rank and (peer > 0 or self._rank in invited):
+                self._dialers[peer] = Dialer(
+                    peer, *self._place_of(peer, places), secret, self._rank
+                )
         if not self._run_until(lambda: self._dialers.keys() <= {0}, self._timeout):
             raise self._unreachable(min(self._dialers.keys() - {0}))
         if not self._run_until(lambda: not self._dialers, _SECOND_CALL_SECONDS):
@@ -287,7 +328,7 @@ class MeshBuilder:
         say_farewell(self._listener.proved(), error)
 
     def _absent(self) -> list[int]:
-        return [r for r in range(self._size) if r != self._rank and r not in self._peers]
+        return [rank for rank in self._neighbours if rank not in self._peers]
 
     def _close_listener(self) -> None:
         if self._listener:

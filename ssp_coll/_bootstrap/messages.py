@@ -46,6 +46,7 @@ class MessageSocket:
         self.rank = rank
         self.messages: deque[Any] = deque()
         self.unsent = bytearray()
+        self.messages_sent = 0
         self._partial = bytearray()
         self._body_bytes: int | None = None
 
@@ -80,6 +81,7 @@ class MessageSocket:
 
     def send(self, value: Any) -> None:
         self.write(_frame("value", value))
+        self.messages_sent += 1
 
     def receive(self) -> None:
         """Adds at most one message to `messages`, or raises the failure that the peer reports."""
@@ -136,6 +138,10 @@ class Peers(dict[int, MessageSocket]):
         frame = _frame("value", value)
         for link in self.values():
             link.write(frame)
+            link.messages_sent += 1
+
+    def messages_sent(self) -> int:
+        return sum(link.messages_sent for link in self.values())
 
     def exchange(
         self, value: Any, timeout: float, too_slow: Callable[[list[int]], SspError]

@@ -104,6 +104,7 @@ class Session:
                 timeout=timeout,
                 verbs=settings.verbs,
                 allgather=job.allgather,
+                directory=job.directory,
                 gpu_pci=cuda.take_gpu(job.local_rank, wants_nic=job.local_size < job.size),
             )
             driver = _engine.start(
@@ -115,6 +116,7 @@ class Session:
                 traced=settings.trace is not None,
             )
         self._join(driver, 0, range(job.size), job.rank)
+        self.setup_messages = job.messages_sent
         self.transport = connection.label
         if self.observer:
             self.observer.join(job.rank, job.size, self.transport)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import warnings
 
+from rdma import overlay
 from ssp_coll import _engine
 from ssp_coll._common.clock import AwakeClock
 from ssp_coll._common.wording import list_ranks
@@ -150,6 +151,7 @@ class Watch:
         events = [collective.channel.events() for collective in self._condition.collectives]
         all_still = min(self._still_for("data", events), *(still[r] for r in states))
         laggards = find_laggards(survey, session.rank, own_wait) or dict.fromkeys(silent, "")
+        laggards = {self._first_silent(rank, silent): key for rank, key in laggards.items()}
         if laggards:
             seconds = max(still[rank] for rank in laggards)
         else:  # A cycle that some thread might still break, or data that does not arrive.
@@ -184,6 +186,12 @@ class Watch:
             raise verdicts.share_timeout(session, error)
         else:
             raise session.fatal(TransportError(message, ranks=sorted(neighbours)))
+
+    def _first_silent(self, rank: int, silent: set[int]) -> int:
+        """The ranks behind a stopped one hear no query, and are not to blame for their silence."""
+        if rank not in silent:
+            return rank
+        return next(hop for hop in overlay.way(self._session.rank, rank) if hop in silent)
 
     def _describe(self, rank: int, key: str, state: RankState, silent: set[int]) -> str:
         who = self._session.who(rank)

@@ -1,5 +1,6 @@
-"""A job with more ranks than one family of the overlay."""
+"""A job with more ranks than one family of the overlay. SSP_TEST_RANKS makes it larger."""
 
+import os
 import signal
 import time
 
@@ -7,12 +8,18 @@ import numpy as np
 import pytest
 
 import ssp_coll
-from ssp_coll import CollectiveTimeout, DeadlockError, MismatchError, weak_allreduce
-from support.faults import assert_raised, steps, wait_until
+from ssp_coll import CollectiveTimeout, DeadlockError, MismatchError, PeerLostError, weak_allreduce
+from ssp_coll._plans import RankMap
+from ssp_coll._tools.simulator.control import control_costs, setup_messages
+from ssp_coll._tools.simulator.traffic import trace
+from support.faults import assert_raised, settle, steps, wait_until
 from support.ranks import Job
+from support.usage import descriptor_count
 
-SIZE = 20  # Ranks 9 to 16 are the children of rank 1, and ranks 17 to 19 those of rank 2.
+# Ranks 9 to 16 are the children of rank 1, and the next ones those of rank 2.
+SIZE = int(os.environ.get("SSP_TEST_RANKS", 20))
 LAST = SIZE - 1
+COUNT = 1 << 18
 
 
 @pytest.fixture(scope="module")
@@ -21,33 +28,64 @@ def job():
         yield job
 
 
-def messages_sent(comm):
-    return comm._counters()["control.messages"]
+def counter(comm, name):
+    return comm._counters()[name]
 
 
-def count_messages_of_new_names(comm):
-    before = messages_sent(comm)
-    for index in range(20):
-        weak_allreduce(1, f"new {index}")
-    return (messages_sent(comm) - before) / 20
+def open_name(comm, name):
+    """Returns the count of messages before it. Nothing waits, so no query is sent."""
+    before = counter(comm, "control.messages")
+    comm.opened = ssp_coll.WeakAllreduce(name, COUNT, "f4", algorithm="halving_doubling")
+    return before
 
 
-def test_a_new_name_costs_a_leaf_fewer_messages_than_it_has_peers(job):
-    # It has three others in its family and five neighbours at most. A slow turn adds a query.
-    assert min(job.run(count_messages_of_new_names)[17:]) < LAST / 2
+def is_running(comm):
+    return "first time" not in comm._session.driver.describe()
 
 
-def count_messages_of_a_wait(comm):
+def count_a_call(comm):
+    before = counter(comm, "tcp.notices")
+    comm.opened(np.ones(COUNT, "f4"))
+    return counter(comm, "tcp.notices") - before
+
+
+def count_what_is_held(comm):
+    return comm._session.setup_messages, counter(comm, "tcp.connections"), descriptor_count()
+
+
+def test_the_plan_counts_what_the_engine_does(job):
+    """This needs a new job."""
+    rank_map = RankMap(tuple(range(SIZE)))
+    traffic = trace("halving_doubling", rank_map, COUNT, stale=False)
+    planned = control_costs(traffic)
+    # The inner ranks open first, so that they cannot vouch yet.
+    before = job.run(open_name, "big", ranks=[1, 2])
+    before = [*job.run(open_name, "big", ranks=[0]), *before]
+    before += job.run(open_name, "big", ranks=range(3, SIZE))
+    wait_until(lambda: all(job.run(is_running)))
+    sent = np.subtract(job.run(counter, "control.messages"), before)
+    assert all(sent <= planned.new_name_messages) and all(sent >= planned.sockets)
+    assert sent[1] == planned.new_name_messages[1]
+    assert not any(job.run(counter, "control.forwarded"))
+
+    assert job.run(count_a_call) == traffic.messages.tolist()
+    setup, sockets, descriptors = zip(*job.run(count_what_is_held), strict=True)
+    assert list(setup) == setup_messages(rank_map).tolist()
+    assert list(sockets) == planned.sockets.tolist()
+    assert max(descriptors) <= 48
+
+
+def count_queries_of_a_wait(comm):
     weak_allreduce(1, "wait")
-    before = messages_sent(comm)
+    before = comm._session.driver.query()
     time.sleep(3 if comm.rank == 0 else 0)
     weak_allreduce(1, "wait")
-    return messages_sent(comm) - before
+    return comm._session.driver.query() - before - 1
 
 
 def test_waiters_do_not_all_ask_in_every_round(job):
-    # Each of six rounds would cost a rank a query to every peer, and an answer to every peer.
-    assert np.mean(job.run(count_messages_of_a_wait)) < 6 * 2 * LAST * 0.7
+    # The wait has six rounds.
+    assert np.mean(job.run(count_queries_of_a_wait)) < 6 * 0.7
 
 
 def open_late_on_a_leaf(comm):
@@ -125,8 +163,27 @@ def wait_briefly(comm):
 
 
 def test_a_stopped_rank_inside_the_overlay_is_the_one_named(job):
-    """This ends the job's use."""
     job.signal(1, signal.SIGSTOP)
-    for outcome in job.attempt(wait_briefly, ranks=[0, *range(2, SIZE)]):
-        assert_raised(outcome, CollectiveTimeout, "rank 1 on")
-        assert 1 in outcome.error.ranks
+    outcomes = job.attempt(wait_briefly, ranks=[0, *range(2, SIZE)])
+    job.signal(1, signal.SIGCONT)
+    print(f"named after {max(each.finished - each.began for each in outcomes):.1f} s")
+    for outcome in outcomes:
+        assert_raised(outcome, CollectiveTimeout, "rank 1 on", "does not answer", ranks=[1])
+
+
+def wait_for_long(comm):
+    ssp_coll.init(timeout=120)
+    weak_allreduce(1, "never")
+
+
+def test_the_death_of_a_rank_inside_the_overlay_reaches_both_sides(job):
+    """This ends the job's use."""
+    others = [0, 1, *range(3, SIZE)]
+    job.submit(wait_for_long, ranks=others)
+    settle()
+    killed = time.monotonic()
+    job.signal(2, signal.SIGKILL)
+    outcomes = job.outcomes(others)
+    print(f"named after {max(each.finished for each in outcomes) - killed:.2f} s")
+    for outcome in outcomes:
+        assert_raised(outcome, PeerLostError, "rank 2 on", ranks=[2])

@@ -38,7 +38,7 @@ class Record final : public rdma::FrameSink {
  public:
   void on_message(FrameKind kind, std::string_view message) override {
     const bool fits_notice = !message.empty() && message.size() <= rdma::kMaxNoticeBytes;
-    require(kind == FrameKind::control || kind == FrameKind::setup ||
+    require(kind == FrameKind::control || kind == FrameKind::setup || kind == FrameKind::relayed ||
             (kind == FrameKind::notice && fits_notice));
     messages_.emplace_back(kind, message);
   }

@@ -150,7 +150,7 @@ def test_allgather_blames_the_dead_rank_and_not_one_that_left_because_of_it(jobs
         from ssp_coll._bootstrap.messages import MessageSocket
         job = join()
         if RANK == 2:
-            MessageSocket(job.sockets[0]).send(None)
+            MessageSocket(job.sockets[0]).send([[2, None]])
             os._exit(0)
         if RANK == 0:
             job.allgather(None)

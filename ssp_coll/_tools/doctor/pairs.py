@@ -112,9 +112,7 @@ class PairTester:
             values: list[Any] = self._receive(0, rounds_allowed=2)
             return values
         values = [value, *(self._receive(peer, rounds_allowed=1) for peer in self._peers)]
-        message = json.dumps(values).encode()
-        for peer in self._peers:
-            self._fabric.send_control(peer, message)
+        self._fabric.send_control_to_all(json.dumps(values).encode())
         return values
 
     def _receive(self, peer: int, rounds_allowed: int) -> Any:

@@ -36,6 +36,7 @@ def _test_links(job: _bootstrap.Job, settings: Settings) -> tuple[list[LinkResul
         timeout=patience,
         verbs=settings.verbs,
         allgather=job.allgather,
+        directory=job.directory,
     )
     try:
         is_local = [host == job.hosts[job.rank] for host in job.hosts]

@@ -26,6 +26,10 @@ _ROWS: tuple[tuple[str, str, Callable[[int], str]], ...] = (
     ("bytes on the busiest link", "busiest_link_bytes", format_bytes),
     ("worst link load (flows a step)", "worst_link_load", str),
     ("  in plain rank order", "worst_link_load_in_rank_order", str),
+    ("sockets per rank, with the overlay's", "sockets_per_rank", str),
+    ("messages per rank for a new name", "new_name_messages_per_rank", str),
+    ("messages per rank in init()", "setup_messages_per_rank", str),
+    ("  of rank 0, which all ranks call", "setup_messages_of_rank_0", str),
 )
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ssp_coll._plans import program
+from ssp_coll._tools.simulator.control import control_costs, setup_messages
 from ssp_coll._tools.simulator.footprint import collective_bytes
 from ssp_coll._tools.simulator.links import worst_link
 from ssp_coll._tools.simulator.traffic import Traffic, sum_by, trace
@@ -27,6 +28,10 @@ class Summary:
     busiest_link_bytes: int
     worst_link_load: int | None  # None for a stale plan, which has no common steps
     worst_link_load_in_rank_order: int | None  # None without a topology, too
+    sockets_per_rank: int
+    new_name_messages_per_rank: int
+    setup_messages_per_rank: int  # of all but rank 0
+    setup_messages_of_rank_0: int
 
 
 def summarize(traffic: Traffic, dtype: str, itemsize: int, delivery: str) -> Summary:
@@ -40,6 +45,7 @@ def summarize(traffic: Traffic, dtype: str, itemsize: int, delivery: str) -> Sum
         plain_load = worst_link(plain, rank_map).flows
     pairs = np.unique(traffic.sender * size + traffic.reader)
     network = sum_by(traffic.sender, traffic.elements * traffic.is_remote, size)
+    control, setup = control_costs(traffic), setup_messages(rank_map)
     return Summary(
         algorithm=traffic.algorithm,
         stale=traffic.stale,
@@ -52,6 +58,10 @@ def summarize(traffic: Traffic, dtype: str, itemsize: int, delivery: str) -> Sum
         busiest_link_bytes=link.elements * itemsize,
         worst_link_load=None if traffic.stale else link.flows,
         worst_link_load_in_rank_order=plain_load,
+        sockets_per_rank=int(control.sockets.max()),
+        new_name_messages_per_rank=int(control.new_name_messages.max()),
+        setup_messages_per_rank=int(setup[1:].max(initial=0)),
+        setup_messages_of_rank_0=int(setup[0]),
     )
 
 

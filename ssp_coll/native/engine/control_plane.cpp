@@ -12,11 +12,7 @@ ControlPlane::ControlPlane(int rank, int size, Listener& listener, uint64_t& new
 
 void ControlPlane::tell(int peer, const Encoder& message) { listener_.send(peer, message.bytes()); }
 
-void ControlPlane::tell_all(const Encoder& message) {
-  for (int peer = 0; peer < size_; ++peer) {
-    if (peer != rank_ && !left_.count(peer)) tell(peer, message);
-  }
-}
+void ControlPlane::tell_all(const Encoder& message) { tell(-1, message); }
 
 void ControlPlane::announce(const Encoder& message) {
   listener_.share_offers(-1);
@@ -136,12 +132,8 @@ void ControlPlane::note_end(int peer) {
   if (ended_.insert(peer).second) listener_.on_ended(peer);
 }
 
-void ControlPlane::announce_goodbye() {
-  // Also to peers that said goodbye first: they stay for this answer.
-  for (int peer = 0; peer < size_; ++peer) {
-    if (peer != rank_) tell(peer, Encoder().put(Kind::goodbye));
-  }
-}
+// Also to peers that said goodbye first: they stay for this answer.
+void ControlPlane::announce_goodbye() { tell_all(Encoder().put(Kind::goodbye)); }
 
 void ControlPlane::fail(const Failure& failure) {
   if (failure_ || all_ended()) return;

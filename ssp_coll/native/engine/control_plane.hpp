@@ -10,8 +10,8 @@
 #include <string>
 #include <vector>
 
+#include "rdma/native/overlay.hpp"
 #include "ssp_coll/native/engine/codec.hpp"
-#include "ssp_coll/native/engine/overlay.hpp"
 
 namespace ssp {
 
@@ -85,6 +85,7 @@ class ControlPlane {
  public:
   class Listener {
    public:
+    // With -1, to every peer.
     virtual void send(int peer, std::string_view message) = 0;
     virtual void on_handshake(const std::string& key) = 0;
     virtual void on_ended(int rank) = 0;
@@ -128,7 +129,7 @@ class ControlPlane {
   const std::set<std::string>& unopened() const { return unopened_; }
   Answer answer(const std::string& key, uint64_t round, int peer) const;
   void forget(const std::string& key) { handshakes_.erase(key); }
-  const Overlay& overlay() const { return overlay_; }
+  const rdma::Overlay& overlay() const { return overlay_; }
   const std::set<int>& curious_peers() const { return curious_peers_; }
   // The peers that have not confirmed the last fence.
   std::set<int> unfenced() const;
@@ -177,7 +178,7 @@ class ControlPlane {
   const int rank_;
   const int size_;
   Listener& listener_;
-  const Overlay overlay_;
+  const rdma::Overlay overlay_;
   std::map<std::string, Handshake> handshakes_;
   std::set<std::string> unopened_;
   std::map<std::string, std::map<int, std::string>> posts_;

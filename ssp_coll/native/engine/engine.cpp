@@ -218,11 +218,6 @@ void Engine::on_notice(int peer, std::string_view notice) {
   }
 }
 
-void Engine::send_control(int job_rank, uint64_t group, std::string_view message) {
-  ++control_messages_;
-  fabric_->send_control(job_rank, std::string(bytes_of(group)).append(message));
-}
-
 void Engine::on_control(int peer, std::string_view message) {
   guarded(peer, [&] {
     const auto id = Decoder(message).get<uint64_t>();

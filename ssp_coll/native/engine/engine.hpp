@@ -54,12 +54,10 @@ class Engine final : rdma::Receiver {
   // By key. A group in which this rank has ended is there too, as "@" and its id.
   std::map<std::string, Position> positions() const;
   std::string describe();
-  uint64_t control_messages() const { return control_messages_; }
 
   // For groups.
   void enlist(Channel&);
   void review(Channel&);
-  void send_control(int job_rank, uint64_t group, std::string_view message);
   void on_ended(Group&, int rank);
 
   // For channels.
@@ -115,7 +113,6 @@ class Engine final : rdma::Receiver {
   std::deque<Delayed> delayed_;
   std::future<void> discarding_;
   uint64_t empty_polls_ = 0;
-  uint64_t control_messages_ = 0;
   uint32_t channel_ids_ = 0;
   int attentive_ = 0;
   bool leaving_ = false;

@@ -71,7 +71,12 @@ void Group::close() {
 }
 
 void Group::send(int peer, std::string_view message) {
-  engine_.send_control(job_rank(peer), id_, message);
+  const std::string tagged = std::string(bytes_of(id_)).append(message);
+  if (peer >= 0) return fabric_.send_control(job_rank(peer), tagged);
+  if (size() == fabric_.size()) return fabric_.send_control_to_all(tagged);
+  for (int member : members_) {
+    if (member != fabric_.rank()) fabric_.send_control(member, tagged);
+  }
 }
 
 void Group::on_handshake(const std::string& key) {

@@ -209,11 +209,7 @@ void bind_driver(nb::module_& module) {
       .def("reports", locked(&reports))
       .def("positions", locked(+[](Engine& engine) { return as_pairs(engine.positions()); }))
       .def("describe", locked(+[](Engine& engine) { return engine.describe(); }))
-      .def("counters", locked(+[](Engine& engine) {
-             auto counters = engine.fabric().counters();
-             counters["control.messages"] = engine.control_messages();
-             return counters;
-           }))
+      .def("counters", locked(+[](Engine& engine) { return engine.fabric().counters(); }))
       .def("spans", locked(&spans))
       .def("end", locked(+[](Group& group) { group.end(); }))
       .def("report_loss", locked(+[](Engine& engine, int rank, Text reason) {

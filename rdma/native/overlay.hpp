@@ -1,4 +1,4 @@
-// The few peers through which a rank learns that all ranks have opened a name.
+// The few peers to which a rank is joined from the start, and through which it reaches the rest.
 //
 // Ranks form a tree in which each has up to kChildren children. A rank and its children are a
 // family, whose members all talk to each other, so a small job is one family. Between any two ranks
@@ -10,7 +10,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace ssp {
+namespace rdma {
 
 struct Overlay {
   static constexpr int64_t kChildren = 8;
@@ -25,8 +25,23 @@ struct Overlay {
       }
       return others;
     };
-    if (rank > 0) families[0] = members((rank - 1) / kChildren);
+    if (rank > 0) families[0] = members(parent(rank));
     families[1] = members(rank);
+  }
+
+  static int parent(int rank) { return rank > 0 ? (rank - 1) / kChildren : -1; }
+
+  // The first step on the way between two different ranks.
+  static int next_hop(int from, int to) {
+    for (; to > 0; to = parent(to)) {
+      if (parent(to) == from || parent(to) == parent(from)) return to;
+    }
+    return parent(from);
+  }
+
+  // The family to which this rank passes on what `member` says.
+  const std::vector<int>& family_without(int member) const {
+    return families[std::binary_search(families[0].begin(), families[0].end(), member)];
   }
 
   // The other members of its parent's family, and of its own.
@@ -35,4 +50,4 @@ struct Overlay {
   bool is_complete;
 };
 
-}  // namespace ssp
+}  // namespace rdma
