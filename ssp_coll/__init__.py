@@ -4,6 +4,7 @@ from ssp_coll._allreduce.request import Request
 from ssp_coll._api.allreduce import WeakAllreduce, flush, flush_all, release, stats, weak_allreduce
 from ssp_coll._api.communicator import Communicator, init
 from ssp_coll._api.record import record
+from ssp_coll._api.solvers import converged, reduce_scatter, weak_allgather, weak_exchange
 from ssp_coll._api.table import Table
 from ssp_coll._errors import (
     CollectiveTimeout,
@@ -41,11 +42,15 @@ __all__ = [
     "UnwaitedRequestWarning",
     "UsageError",
     "WeakAllreduce",
+    "converged",
     "flush",
     "flush_all",
     "init",
     "record",
+    "reduce_scatter",
     "release",
     "stats",
+    "weak_allgather",
     "weak_allreduce",
+    "weak_exchange",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 from functools import cache
 from operator import attrgetter
@@ -15,13 +16,16 @@ from ssp_coll._allreduce.fast_call import FastCall
 from ssp_coll._allreduce.state import AllreduceState
 from ssp_coll._arrays import views
 from ssp_coll._arrays.devices import HOST
-from ssp_coll._arrays.views import Array, View
+from ssp_coll._arrays.views import Array, Kind, View
 from ssp_coll._common.checks import check_integer
 from ssp_coll._errors import MismatchError, SspError, UsageError
 from ssp_coll._runtime.session import Session
 
 # Data moves in the largest of these pieces that it fills. Less than the least fits in the header.
 _PIECE_BYTES = [1 << bits for bits in (20, 18, 16, 14, 12, 10)]
+
+# In place of a dtype's name: the bytes are an array of records, in the format of a .npy file.
+_RECORDS = "records"
 
 # NumPy works a name out in Python each time.
 _dtype_name = cache(attrgetter("name"))
@@ -31,7 +35,7 @@ class _Arguments(NamedTuple):
     root: int
     x: View | None
     data: Array | None
-    """On the root, x as a plain array on the host."""
+    """On the root, x as a plain array on the host, or its records as bytes."""
     out: View | None
 
 
@@ -84,7 +88,7 @@ class Broadcaster:
         if note:
             storage, dtype, shape, kind = json.loads(note)
 
-        fits = target and (target.array.shape, target.dtype) == (tuple(shape), dtype)
+        fits = target and _is_like(target, shape, dtype)
         in_place = target and fits and HOST.is_plain(target.array)
         result = target.array if target and in_place else np.empty(shape, storage)
         if inline is None:
@@ -92,11 +96,15 @@ class Broadcaster:
         else:
             _bytes(result)[:] = np.frombuffer(inline, np.uint8)
 
+        if dtype == _RECORDS:
+            result = np.lib.format.read_array(io.BytesIO(result.data), max_header_size=result.size)
+            shape, dtype = list(result.shape), str(result.dtype)
+            fits = target and _is_like(target, shape, dtype)
         if not target:
             return (x.kind if x else views.kind_named(kind)).wrap(result, dtype)
         if not fits:  # Only now, so that the other ranks get their data and all stay in step.
             raise MismatchError(
-                f"out has shape {tuple(target.array.shape)} and dtype {target.dtype} on rank "
+                f"out has shape {tuple(target.array.shape)} and dtype {_describe(target)} on rank "
                 f"{session.rank}, but rank {root} broadcast shape {tuple(shape)} and dtype {dtype}",
                 ranks=[session.rank, root],
                 fix="Pass an out like the root's x, or none.",
@@ -129,20 +137,55 @@ def _check(session: Session, x: Any, root: Any, out: Any) -> _Arguments:
     root = check_integer("root", root, 0, session.size - 1)
     is_root = root == session.rank
     given = views.view(x) if is_root or x is not None else None
+    if given and isinstance(x, bytes | bytearray) and not isinstance(x, np.generic):
+        given = given._replace(kind=Kind("bytes" if isinstance(x, bytes) else "bytearray"))
     target = None if out is None else views.view(out, "out")
     if target and not target.writable:
         raise UsageError("out must be a writable array")
+    if target:
+        _describe(target)  # It raises now, while nothing has been sent.
     if not (given and is_root):
         return _Arguments(root, given, None, target)
     data = HOST.plain(given.array)
-    if data.dtype.kind in "OVT":
+    if data.dtype.hasobject or (data.dtype.kind == "V" and not _holds_records(given)):
         raise UsageError(f"broadcast cannot send dtype {data.dtype}", fix="Send plain numbers.")
-    if target and (target.array.shape, target.dtype) != (data.shape, given.dtype):
+    dtype = _describe(given)
+    if target and not _is_like(target, data.shape, dtype):
         raise UsageError(
-            f"out has shape {tuple(target.array.shape)} and dtype {target.dtype}, but x has shape "
-            f"{data.shape} and dtype {given.dtype}"
+            f"out has shape {tuple(target.array.shape)} and dtype {_describe(target)}, but x has "
+            f"shape {data.shape} and dtype {dtype}"
         )
+    if _holds_records(given):
+        return _Arguments(root, given._replace(dtype=_RECORDS), _pack_records(data), target)
     return _Arguments(root, given, data, target)
+
+
+def _holds_records(given: View) -> bool:
+    return isinstance(given.array, np.ndarray) and issubclass(given.array.dtype.type, np.void)
+
+
+def _describe(given: View) -> str:
+    """The dtype's name, which for records has their fields."""
+    if not _holds_records(given):
+        return given.dtype
+    try:
+        descr = np.lib.format.dtype_to_descr(given.array.dtype.newbyteorder("="))
+    except ValueError:
+        raise UsageError(
+            "broadcast takes no records whose fields overlap or are out of order",
+            fix="Pass numpy.lib.recfunctions.repack_fields(x).",
+        ) from None
+    return str(np.lib.format.descr_to_dtype(descr))
+
+
+def _is_like(target: View, shape: Any, dtype: str) -> bool:
+    return (tuple(target.array.shape), _describe(target)) == (tuple(shape), dtype)
+
+
+def _pack_records(data: Array) -> Array:
+    packed = io.BytesIO()
+    np.lib.format.write_array(packed, data, version=(3, 0), allow_pickle=False)
+    return np.frombuffer(packed.getbuffer(), np.uint8)
 
 
 def _header_with_note(arguments: _Arguments) -> Any:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from ssp_coll._allreduce.exchange import ExchangeState
 from ssp_coll._allreduce.fast_call import FastCall
 from ssp_coll._allreduce.signature import Signature
 from ssp_coll._allreduce.state import AllreduceState
 from ssp_coll._arrays import views
-from ssp_coll._runtime.names import is_builtin
+from ssp_coll._runtime.names import is_builtin, name_of
 from ssp_coll._runtime.session import Session
 
 _NOTHING = np.empty(0, np.int64)
@@ -37,11 +38,13 @@ def choose_group(session: Session, color: int | None, key: int) -> list[int]:
 
 
 def join_as_ended_rank(session: Session) -> None:
-    """Opens the builtins that peers have begun to use since this rank ended."""
+    """Opens the builtins and the parts of exchanges that peers have opened since the end."""
     with session.names.lock:
         for key, offers in session.driver.unopened_offers().items():
             if is_builtin(key):
                 AllreduceState.adopt(session, key, next(iter(offers.values())))
+            elif isinstance(state := session.names.get(name_of(key)), ExchangeState):
+                state.join_as_ended_rank(key)
 
 
 def builtin_state(

@@ -15,10 +15,16 @@ using float32 = float;
 using float64 = double;
 using complex64 = Complex<float>;
 using complex128 = Complex<double>;
+using int8 = signed char;
+using int16 = short;
 using int32 = int;
 using int64 = long long;
+using uint8 = unsigned char;
+using uint16 = unsigned short;
+using uint32 = unsigned;
+using uint64 = unsigned long long;
 
-enum class Op { sum, prod, min, max };
+enum class Op { sum, prod, min, max, land, lor, lxor, band, bor, bxor };
 
 struct Operands {
   const void* at[480];
@@ -38,8 +44,11 @@ float widen(float16 x) { return __builtin_bit_cast(_Float16, x); }
 void store(float16& to, float x) { to = __builtin_bit_cast(float16, static_cast<_Float16>(x)); }
 #endif
 
+constexpr bool kIsLogical = OP == Op::land || OP == Op::lor || OP == Op::lxor;
+
 template <class T>
 __device__ T widen(T x) {
+  if constexpr (kIsLogical) x = x != 0;
   return x;
 }
 __device__ float widen(bfloat16 x) { return __int_as_float(static_cast<unsigned>(x.bits) << 16); }
@@ -58,21 +67,25 @@ __device__ int64 order(int64 bits) { return bits < 0 ? ~(bits & 0x7fffffffffffff
 __device__ int64 order(double x) { return order(static_cast<int64>(__double_as_longlong(x))); }
 __device__ int64 order(float x) { return order(static_cast<int64>(__float_as_int(x))); }
 
-template <class Real>
-__device__ Real apply(Real a, Real b) {
-  if (OP == Op::sum) return a + b;
-  if (OP == Op::prod) return a * b;
-  if (a != a || b != b) return a + b;
-  return (order(a) < order(b)) == (OP == Op::min) ? a : b;
-}
-__device__ int64 apply(int64 a, int64 b) {
-  using Wrapping = unsigned long long;
-  if (OP == Op::sum) return static_cast<Wrapping>(a) + static_cast<Wrapping>(b);
-  if (OP == Op::prod) return static_cast<Wrapping>(a) * static_cast<Wrapping>(b);
-  return (a < b) == (OP == Op::min) ? a : b;
-}
-__device__ int32 apply(int32 a, int32 b) {
-  return apply(static_cast<int64>(a), static_cast<int64>(b));
+template <class T>
+constexpr bool kIsInteger = static_cast<T>(0.5) == 0;
+
+// The operands of a logical op are 0 or 1 by now.
+template <class T>
+__device__ T apply(T a, T b) {
+  if constexpr (kIsInteger<T>) {
+    if (OP == Op::sum) return static_cast<uint64>(a) + static_cast<uint64>(b);
+    if (OP == Op::prod) return static_cast<uint64>(a) * static_cast<uint64>(b);
+    if (OP == Op::band || OP == Op::land) return a & b;
+    if (OP == Op::bor || OP == Op::lor) return a | b;
+    if (OP == Op::bxor || OP == Op::lxor) return a ^ b;
+    return (a < b) == (OP == Op::min) ? a : b;
+  } else {
+    if (OP == Op::sum) return a + b;
+    if (OP == Op::prod) return a * b;
+    if (a != a || b != b) return a + b;
+    return (order(a) < order(b)) == (OP == Op::min) ? a : b;
+  }
 }
 template <class Real>
 __device__ Complex<Real> apply(Complex<Real> a, Complex<Real> b) {
@@ -80,35 +93,35 @@ __device__ Complex<Real> apply(Complex<Real> a, Complex<Real> b) {
   return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
 }
 
-template <class Real>
-__device__ void divide(Real& x, unsigned by) {
-  x /= static_cast<Real>(by);
+template <class T>
+__device__ void divide(T& x, unsigned by) {
+  if constexpr (!kIsInteger<T>) x /= static_cast<T>(by);
 }
 template <class Real>
 __device__ void divide(Complex<Real>& x, unsigned by) {
   divide(x.re, by);
   divide(x.im, by);
 }
-__device__ void divide(int32&, unsigned) {}
-__device__ void divide(int64&, unsigned) {}
 
 // The result of the op over nothing.
 template <class T>
 __device__ T identity(T least, T greatest) {
-  return OP == Op::min ? greatest : OP == Op::max ? least : static_cast<T>(OP == Op::prod);
+  return OP == Op::min ? greatest : OP == Op::max ? least : static_cast<T>(OP == Op::band ? -1 : OP == Op::prod || OP == Op::land);
 }
-template <class Real>
-__device__ void reset(Real& x) {
-  const Real infinity = __int_as_float(0x7f800000);
-  x = identity(-infinity, infinity);
+template <class T>
+__device__ void reset(T& x) {
+  if constexpr (kIsInteger<T>) {
+    constexpr bool is_signed = static_cast<T>(-1) < static_cast<T>(1);
+    constexpr T greatest = ~0ull >> (64 - 8 * sizeof(T) + is_signed);
+    x = identity<T>(static_cast<T>(~greatest), greatest);
+  } else {
+    const T infinity = __int_as_float(0x7f800000);
+    x = identity(-infinity, infinity);
+  }
 }
 template <class Real>
 __device__ void reset(Complex<Real>& x) {
   x = {static_cast<Real>(OP == Op::prod), 0};
-}
-__device__ void reset(int32& x) { x = identity<int32>(-0x7fffffff - 1, 0x7fffffff); }
-__device__ void reset(int64& x) {
-  x = identity<int64>(-0x7fffffffffffffff - 1, 0x7fffffffffffffff);
 }
 
 // Neighbouring elements that one thread works on.

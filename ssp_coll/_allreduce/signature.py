@@ -9,7 +9,20 @@ from ssp_coll._arrays.dtypes import check_dtype
 from ssp_coll._common.checks import check_choice, check_integer, check_staleness
 from ssp_coll._errors import UsageError
 
+MAX_DELAY = 1024
+"""Each call in flight takes a channel."""
+
 _OPS = (*_engine.Op.__members__, "mean")
+_INTEGER_OPS = "land", "lor", "lxor", "band", "bor", "bxor"
+_ON_BOOLS = {
+    "prod": "land",
+    "min": "land",
+    "band": "land",
+    "sum": "lor",
+    "max": "lor",
+    "bor": "lor",
+    "bxor": "lxor",
+}
 
 
 class Signature(NamedTuple):
@@ -37,13 +50,18 @@ def make_signature(
             "for increments (gradients, updates).",
         )
     delivery = "latest" if delivery is None else delivery
-    check_choice("delivery", delivery, ("latest", "once"))
+    check_choice("delivery", delivery, ("latest", "once", "delayed"))
+    if delivery == "delayed":
+        check_integer("with delivery='delayed', staleness", staleness, 0, MAX_DELAY)
     if delivery == "once" and op not in ("sum", "mean"):
         raise UsageError(
             f"delivery='once' adds increments up, so it cannot take op={op!r}",
             fix="Use op='sum' or 'mean', or delivery='latest'.",
         )
-    if op == "mean" and dtype.startswith("int"):
+    is_integer = dtype.startswith(("int", "uint", "bool"))
+    if op in _INTEGER_OPS and not is_integer:
+        raise UsageError(f"op={op!r} is not defined for {dtype}", fix="Pass bools or integers.")
+    if op == "mean" and is_integer:
         raise UsageError(
             f"op='mean' cannot give a result of dtype {dtype}",
             fix="Pass floats, or use op='sum' and divide.",
@@ -55,10 +73,17 @@ def make_signature(
     return Signature(_check_shape(shape), dtype, op, staleness, delivery, algorithm)
 
 
+def native_terms(dtype: str, op: str) -> tuple[str, str]:
+    """The kernels' dtype and op. To them a bool is a byte, on which every op is a logical one."""
+    if dtype == "bool":
+        return "uint8", _ON_BOOLS.get(op, op)
+    return dtype, "sum" if op == "mean" else op
+
+
 def native_spec(dtype: str, op: str, staleness: int, delivery: str) -> _engine.Spec:
-    mean = op == "mean"
-    native_op = _engine.Op["sum" if mean else op]
-    return _engine.Spec(_engine.Dtype[dtype], native_op, mean, delivery == "once", staleness)
+    stored, folded = native_terms(dtype, op)
+    mean, once = op == "mean", delivery == "once"
+    return _engine.Spec(_engine.Dtype[stored], _engine.Op[folded], mean, once, staleness)
 
 
 def wire_dtype(dtype: str, op: str, delivery: str) -> str:

@@ -7,7 +7,7 @@ import math
 import warnings
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import rdma
 from ssp_coll import _engine
@@ -26,6 +26,9 @@ from ssp_coll._runtime.names import is_builtin, name_of
 from ssp_coll._runtime.session import Session, fabric_errors
 from ssp_coll._runtime.stats import Stats
 from ssp_coll._runtime.waiting import wait
+
+if TYPE_CHECKING:
+    from ssp_coll._plans import Segment
 
 _Refusal = _engine.Refusal
 _MAX_BYTES = 2**48
@@ -50,6 +53,11 @@ def view_argument(value: Any, argument: str, signature: Signature, label: str) -
 
 
 class AllreduceState(Collective):
+    """Its subclasses are the other collectives that run a plan, and flush as it does."""
+
+    call: ClassVar[str] = "weak_allreduce"
+    """The public function that the name belongs to."""
+
     def __init__(
         self,
         session: Session,
@@ -65,18 +73,13 @@ class AllreduceState(Collective):
 
         `context` is for the peers. The caller holds `session.names.lock`.
         """
-        from ssp_coll._plans import choose_algorithm
-
         self._storage = storage_dtype(signature.dtype)
         nbytes = math.prod(signature.shape) * self._storage.itemsize
         if nbytes > _MAX_BYTES:
             raise ResourceError(f"{name!r} would need {nbytes} bytes", ranks=[session.rank])
         self.algorithm, why = signature.algorithm, "as asked"
         if self.algorithm == "auto":
-            stale, shared_memory = signature.staleness > 0, "shm" in session.transport
-            self.algorithm = choose_algorithm(
-                nbytes, session.rank_map, stale=stale, shared_memory=shared_memory
-            )
+            self.algorithm = self._choose_algorithm(session, signature, nbytes)
             why = f"chosen for {session.size} ranks on {session.transport}"
         log.info(
             "%r takes %s, %s: %d bytes, staleness %d",
@@ -87,9 +90,15 @@ class AllreduceState(Collective):
             signature.staleness,
         )
 
-        terms = {"kind": "allreduce", **signature._asdict(), PLAN: self.algorithm}
+        terms = {
+            "kind": "allreduce",
+            "call": self.call,
+            **signature._asdict(),
+            PLAN: self.algorithm,
+        }
         super().__init__(session, name, terms, builtin)
         self.signature = signature
+        self._result = self.result_signature(signature, session.size)
         self.kind = kind
         """The array kind of the last contribution; flush returns this kind."""
         self.claimed = False
@@ -97,9 +106,39 @@ class AllreduceState(Collective):
         self._context = context
         self._device: Device = HOST
         self._path_logged = False
+        self._enter(follow_first_call)
+
+    def _enter(self, follow_first_call: bool) -> None:
         if not follow_first_call:
-            self._open(kind)
-        session.names.add(self)
+            self._open(self.kind)
+        self.session.names.add(self)
+
+    def _choose_algorithm(self, session: Session, signature: Signature, nbytes: int) -> str:
+        from ssp_coll._plans import choose_algorithm
+
+        stale = signature.staleness > 0 and signature.delivery != "delayed"
+        shared_memory = "shm" in session.transport
+        return choose_algorithm(nbytes, session.rank_map, stale=stale, shared_memory=shared_memory)
+
+    def _program(self) -> list[Segment]:
+        from ssp_coll._plans import program
+
+        session, count = self.session, math.prod(self.signature.shape)
+        stale = self._spec().staleness > 0
+        return program(self.algorithm, session.rank, session.rank_map, count, stale=stale)
+
+    def _spec(self) -> _engine.Spec:
+        signature = self.signature
+        return native_spec(signature.dtype, signature.op, signature.staleness, signature.delivery)
+
+    @classmethod
+    def result_signature(cls, signature: Signature, size: int) -> Signature:
+        """`signature` with the shape of a result."""
+        return signature
+
+    def _in_place_offset(self) -> int:
+        """How many bytes into the result x starts, if the engine can take the two overlapping."""
+        return 0
 
     @property
     def is_open(self) -> bool:
@@ -120,29 +159,26 @@ class AllreduceState(Collective):
 
     def _open(self, kind: Kind) -> _engine.Allreduce:
         """Allocates the name's memory and tells the peers, unless that has been done."""
-        from ssp_coll._plans import program
-
         session = self.session
-        shape, dtype, op, staleness, delivery, _ = self.signature
         with session.names.lock, fabric_errors(session.rank):
             if self.is_open:
                 return self.channel
-            self.channel = channel = _engine.Allreduce(
-                session.driver,
-                self.identity(kind=kind.name, **self._context),
-                program(
-                    self.algorithm,
-                    session.rank,
-                    session.rank_map,
-                    math.prod(shape),
-                    stale=staleness > 0,
-                ),
-                native_spec(dtype, op, staleness, delivery),
-                shape,
-                self._gpu_options(kind.device.index) if isinstance(kind.device, Gpu) else None,
-            )
-            self._device = kind.device
-        if kind.device is HOST and not session.observer:
+            self.channel = self._make_channel(kind, kind.device)
+        return self.channel
+
+    def _make_channel(self, kind: Kind, device: Device) -> _engine.Allreduce:
+        session = self.session
+        channel = _engine.Allreduce(
+            session.driver,
+            self.identity(kind=kind.name, **self._context),
+            self._program(),
+            self._spec(),
+            self.signature.shape,
+            self._gpu_options(device.index) if isinstance(device, Gpu) else None,
+        )
+        self._device = device
+        channel.fast.expect_result(self._result.shape, self._in_place_offset())
+        if device is HOST and not session.observer:
             channel.fast.dtype = self._storage
         return channel
 
@@ -161,18 +197,19 @@ class AllreduceState(Collective):
         self._path_logged = True
         return finish()
 
-    @classmethod
-    def adopt(
-        cls, session: Session, key: str, offer: _engine.Offer, **context: Any
-    ) -> AllreduceState:
+    @staticmethod
+    def adopt(session: Session, key: str, offer: _engine.Offer, **context: Any) -> AllreduceState:
         """Opens a name with the signature that a peer gave it."""
+        from ssp_coll._allreduce.calls import state_class
+
         name, terms = name_of(key), json.loads(offer.signature)
         if terms["kind"] != "allreduce":
             raise UsageError(f"{name!r} is a table", fix="Call its own flush().")
         terms["shape"] = tuple(terms["shape"])
         signature = Signature(*(terms[field] for field in Signature._fields))
         kind = views.kind_named(json.loads(offer.context)["kind"])
-        return cls(session, name, signature, kind, builtin=is_builtin(key), **context)
+        opener = state_class(terms["call"], signature)
+        return opener(session, name, signature, kind, builtin=is_builtin(key), **context)
 
     def start(self, x: Any, out: Any, *, blocking: bool = False) -> Request:
         """A `blocking` caller waits at once, and poisons the name if anything stops it."""
@@ -184,7 +221,8 @@ class AllreduceState(Collective):
         target, finish = self._prepare_result(given.kind, out)
         if isinstance(device, Gpu) and not self._path_logged:
             finish = partial(self._log_path, device.index, finish)
-        if 0 < abs(device.address(source) - device.address(target)) < source.nbytes:
+        offset = device.address(source) - device.address(target)
+        if -source.nbytes < offset < target.nbytes and offset != self._in_place_offset():
             source = device.copy(source)
         device.finish()
         if self.session.observer and not self.builtin:
@@ -246,7 +284,7 @@ class AllreduceState(Collective):
         elif flushing:
             what = f"flush({self.label})"
         else:
-            what = f"call {self.channel.clock()} of {self.label}"
+            what = f"call {self.clock()} of {self.label}"
         wait(self.session, Condition(what, [self], wants_flush=flushing or self.builtin))
 
     def drop_request(self) -> None:
@@ -290,13 +328,13 @@ class AllreduceState(Collective):
 
     def _prepare_result(self, kind: Kind, out: Any) -> tuple[Any, Callable[[], Any]]:
         """Where the engine writes, and a function that keeps that alive and gives the result."""
-        given = None if out is None else view_argument(out, "out", self.signature, self.label)
+        given = None if out is None else view_argument(out, "out", self._result, self.label)
         if given and self.channel.owns(given.kind.device.address(given.array)):
             raise UsageError("An array from buffer() cannot be out", fix="Pass an ordinary array.")
         device = (given.kind if given else kind).own_view_of(self._device)
         if given and device.is_plain(given.array):
             return given.array, lambda _kept=given.array: out
-        fresh = device.empty(self.signature.shape, self._storage)
+        fresh = device.empty(self._result.shape, self._storage)
 
         def finish() -> Any:
             if not given:

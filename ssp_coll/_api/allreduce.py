@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from ssp_coll import _engine
 from ssp_coll._allreduce.fast_call import FastCall
 from ssp_coll._allreduce.flush import flush_name, flush_together
 from ssp_coll._allreduce.flush_all import flush_all as flush_every_name
 from ssp_coll._allreduce.request import Request
-from ssp_coll._allreduce.signature import Signature, make_signature
-from ssp_coll._allreduce.state import AllreduceState, view_argument
-from ssp_coll._api.communicator import FAST_CALLS, Communicator, session_of
+from ssp_coll._allreduce.signature import make_signature
+from ssp_coll._api.by_name import fast_call_for, open_state, with_native_front
+from ssp_coll._api.communicator import Communicator, session_of
 from ssp_coll._arrays import cuda, views
 from ssp_coll._arrays.devices import HOST, current_gpu
 from ssp_coll._common.checks import check_name
@@ -23,18 +20,8 @@ from ssp_coll._runtime.observer import timed
 from ssp_coll._runtime.session import Session
 from ssp_coll._runtime.stats import Stats
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-
-def _with_native_front(function: _Function) -> _Function:
-    """The engine makes the calls that match an entry of FAST_CALLS, and no others."""
-    parameters = inspect.signature(function).parameters.values()
-    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-    doc = f"{function.__name__}{bare}\n--\n\n{inspect.getdoc(function) or ''}"
-    return _engine.by_name(function, doc, FAST_CALLS)
-
-
-@_with_native_front
+@with_native_front
 def weak_allreduce(
     x: Any,
     name: str,
@@ -51,19 +38,23 @@ def weak_allreduce(
     The first call fixes the name's shape, dtype, staleness, op, delivery and algorithm.
 
     Args:
-        x: This rank's contribution: an array, a tensor, anything with DLPack, or a number.
+        x: This rank's contribution: an array, a tensor, a number, or anything with DLPack or the
+            buffer protocol.
         name: Names the quantity, alike on every rank.
         staleness: How many calls this rank may run ahead of the slowest.
-        op: "sum", "mean", "prod", "min" or "max".
+        op: "sum", "mean", "prod", "min" or "max". Bools and integers also take the logical "land",
+            "lor" and "lxor", and the bitwise "band", "bor" and "bxor".
         delivery: "latest" for state, where the result is `op` over one contribution from each
             rank, or "once" for increments, where the results add up to every contribution
-            exactly once. Required when `staleness` is above 0.
+            exactly once, or "delayed" for the result of the call `staleness` calls ago, with the
+            same bits on every rank and in every run. Required when `staleness` is above 0.
         algorithm: The plan that the data follows, or "auto" to have one chosen.
         out: An array for the result, which may be `x`.
         comm: The communicator, if not the default one.
 
     Returns:
-        `out`, or else a new result of the same kind as `x`.
+        `out`, or else a new result of the same kind as `x`. With "delayed", the first `staleness`
+        calls of a round return None.
 
     Raises:
         UsageError: An argument is bad or differs from the first call's. Nothing was sent.
@@ -74,8 +65,8 @@ def weak_allreduce(
         ResourceError: The name's memory cannot be had.
         TransportError: The fabric has failed.
     """
-    fast_call = _fast_call_for(session_of(comm), x, out, name, staleness, op, delivery, algorithm)
-    return fast_call(x, out)
+    terms = {"staleness": staleness, "op": op, "delivery": delivery, "algorithm": algorithm}
+    return fast_call_for("weak_allreduce", session_of(comm), x, out, name, terms)(x, out)
 
 
 @timed
@@ -83,12 +74,13 @@ def flush(name: str, *, comm: Communicator | None = None) -> Any:
     """Ends the name's round once every rank has come here or ended. Holds nobody up meanwhile.
 
     Args:
-        name: An allreduce that this or another rank has used.
+        name: Any collective but a table, which this or another rank has used.
         comm: The communicator, if not the default one.
 
     Returns:
-        `op` over every rank's last contribution ("latest"), or all that this rank has not been
-        given yet ("once").
+        `op` over every rank's last contribution ("latest"), all that this rank has not been
+        given yet ("once"), or the results that it has not been given, stacked ("delayed"). For an
+        allgather or an exchange, each rank's last contribution.
 
     Raises:
         UsageError: No rank has used the name, or it has an unfinished call here.
@@ -99,7 +91,7 @@ def flush(name: str, *, comm: Communicator | None = None) -> Any:
 
 @timed
 def flush_all(*, comm: Communicator | None = None) -> dict[str, Any]:
-    """Flushes every allreduce at once, also those that only other ranks have used.
+    """Flushes every name but the tables at once, also those that only other ranks have used.
 
     Args:
         comm: The communicator, if not the default one.
@@ -155,8 +147,8 @@ class WeakAllreduce(FastCall):
         shape: The shape of every contribution.
         dtype: Their dtype, as NumPy's, PyTorch's or a name.
         staleness: How many calls this rank may run ahead of the slowest.
-        op: "sum", "mean", "prod", "min" or "max".
-        delivery: "latest" or "once"; see `weak_allreduce`.
+        op: As for `weak_allreduce`.
+        delivery: "latest", "once" or "delayed"; see `weak_allreduce`.
         algorithm: The plan that the data follows, or "auto" to have one chosen.
         comm: The communicator, if not the default one.
         device: Where the name's memory goes: "cpu", "cuda" for the current GPU, or None for
@@ -197,7 +189,10 @@ class WeakAllreduce(FastCall):
             form = "torch" if type(dtype).__module__ == "torch" else "array"
             kind = views.Kind(form, current_gpu(form) if device == "cuda" else HOST)
             undecided = device is None and cuda.in_use()
-            super().__init__(_open(session, name, signature, kind, follow_first_call=undecided))
+            state = open_state(
+                "weak_allreduce", session, name, signature, kind, follow_first_call=undecided
+            )
+            super().__init__(state)
 
     @timed
     def start(self, x: Any, out: Any = None) -> Request:
@@ -267,54 +262,3 @@ def _collective(session: Session, name: str) -> Collective:
     if collective := session.names.get(check_name(name)):
         return collective
     raise UsageError(f"This rank has no collective named {name!r}", code="E106")
-
-
-def _fast_call_for(
-    session: Session,
-    x: Any,
-    out: Any,
-    name: str,
-    staleness: Any,
-    op: Any,
-    delivery: Any,
-    algorithm: Any,
-) -> FastCall:
-    check_name(name)
-    session.check_open()
-    with session.names.lock:
-        state = session.names.get(name)
-        if isinstance(state, AllreduceState):  # The call itself checks x.
-            shape, dtype, kind = state.signature.shape, state.signature.dtype, state.kind
-        else:
-            array, dtype, kind = views.view(x)
-            shape = array.shape
-        signature = make_signature(shape, dtype, op, staleness, delivery, algorithm)
-        if out is not None:  # Checked now, so that a refused first call leaves the name unused.
-            view_argument(out, "out", signature, repr(name))
-        fast_call = FastCall(_open(session, name, signature, kind))
-        session.names.remember_call(name, (staleness, op, delivery, algorithm), fast_call)
-    return fast_call
-
-
-def _open(
-    session: Session,
-    name: str,
-    signature: Signature,
-    kind: views.Kind,
-    *,
-    follow_first_call: bool = False,
-) -> AllreduceState:
-    state = session.names.get(name) or AllreduceState(
-        session, name, signature, kind, follow_first_call=follow_first_call
-    )
-    if not isinstance(state, AllreduceState):
-        raise UsageError(f"The name {name!r} belongs to a table", code="E102")
-    changes = [
-        f"{field}={old!r}, not {new!r}"
-        for field, old, new in zip(Signature._fields, state.signature, signature, strict=True)
-        if old != new
-    ]
-    if changes:
-        raise UsageError(f"{name!r} was first used with {'; '.join(changes)}", code="E102")
-    state.claimed = True
-    return state

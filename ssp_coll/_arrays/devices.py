@@ -173,7 +173,7 @@ class TorchGpu(Gpu):
         return array.clone(memory_format=sys.modules["torch"].contiguous_format)
 
     def _fill(self, target: Any, array: Any) -> None:
-        target.copy_(array)
+        target.copy_(array.view(target.dtype))
 
     def _is_contiguous(self, array: Any) -> bool:
         return bool(array.is_contiguous())

@@ -9,10 +9,11 @@ import numpy as np
 from ssp_coll import _engine
 from ssp_coll._errors import UsageError
 
-DTYPES = tuple(_engine.Dtype.__members__)
+DTYPES = (*_engine.Dtype.__members__, "bool")
+TABLE_DTYPES = DTYPES[: DTYPES.index("int64") + 1]
 
 
-def check_dtype(dtype: Any) -> str:
+def check_dtype(dtype: Any, among: tuple[str, ...] = DTYPES) -> str:
     """The name of a NumPy or PyTorch dtype, or of anything that NumPy takes for one."""
     name = str(dtype).removeprefix("torch.")
     if name not in DTYPES and dtype is not None:
@@ -20,9 +21,9 @@ def check_dtype(dtype: Any) -> str:
             name = np.dtype(dtype).name
         except (TypeError, ValueError):
             name = repr(dtype)
-    if name not in DTYPES:
+    if name not in among:
         raise UsageError(
-            f"dtype {name} is not supported", fix=f"Convert to one of {', '.join(DTYPES)}."
+            f"dtype {name} is not supported", fix=f"Convert to one of {', '.join(among)}."
         )
     return name
 

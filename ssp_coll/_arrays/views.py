@@ -27,12 +27,16 @@ from ssp_coll._errors import UsageError
 Array = np.ndarray[Any, Any]
 
 _NUMBER_DTYPES = {int: "int64", float: "float64", complex: "complex128"}
+_BYTE_FORMS = {"bytes": bytes, "bytearray": bytearray}
 _DLPACK_CUDA = (2, 13)  # device and managed memory
 
 
 @dataclass(frozen=True)
 class Kind:
-    """What a caller passed: an "array", a NumPy "scalar", a Python "number" or a "torch" tensor."""
+    """What a caller passed: an "array", a NumPy "scalar", a Python "number" or a "torch" tensor.
+
+    A broadcast also gives "bytes" and a "bytearray" back as they came.
+    """
 
     form: str = "array"
     device: Device = HOST
@@ -60,6 +64,10 @@ class Kind:
             return array.view(getattr(sys.modules["torch"], dtype))
         if self.form == "torch" and self.device is HOST:
             return as_tensor(array, getattr(sys.modules["torch"], dtype))
+        if self.form in _BYTE_FORMS:
+            return _BYTE_FORMS[self.form](array.tobytes())
+        if dtype == "bfloat16" and self.library:
+            return self.library.from_dlpack(array).view(self.library.bfloat16)
         if dtype == "bfloat16":
             array = _as_bfloat16(array, self.device)
         if self.library:
@@ -88,7 +96,9 @@ class View(NamedTuple):
 def kind_named(name: str) -> Kind:
     """The nearest that this process has to a kind that a peer or a dtype suggests."""
     form, _, on_gpu = name.partition(" ")
-    known = form in ("scalar", "number") or (form == "torch" and "torch" in sys.modules)
+    known = form in ("scalar", "number", *_BYTE_FORMS) or (
+        form == "torch" and "torch" in sys.modules
+    )
     form = form if known else "array"
     if not (on_gpu and cuda.in_use() and cuda.report()["gpus"]):
         return Kind(form)
@@ -110,20 +120,20 @@ def view(x: Any, argument: str = "x") -> View:
     if (cupy := sys.modules.get("cupy")) and isinstance(x, cupy.ndarray):
         return _view_array(x, Kind("array", device_of(x)))
     if not hasattr(x, "__dlpack__"):
-        raise UsageError(
-            f"{argument} must be an array or a number, not {type(x).__name__}",
-            fix="Convert it with numpy.asarray.",
-        )
+        return _view_buffer(x, argument)
+    # NumPy takes no bfloat16 through DLPack.
+    is_bfloat16 = str(getattr(x, "dtype", "")) == "bfloat16" and hasattr(x, "view")
     try:
         if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
             if argument == "out":
                 _check_holds_results(x)
             return _view_tensor(torch, x)
-        array = _from_dlpack(x)
+        array = _from_dlpack(x.view(np.uint16) if is_bfloat16 else x)
     except (BufferError, RuntimeError, TypeError) as error:
         raise UsageError(f"{argument} cannot be read as an array: {error}") from None
     library = x.__array_namespace__() if hasattr(x, "__array_namespace__") else None
-    return _view_array(array, Kind("array", device_of(array), library))
+    kind = Kind("array", device_of(array), library)
+    return View(array, "bfloat16", kind) if is_bfloat16 else _view_array(array, kind)
 
 
 def view_number(x: complex, dtype: str | None) -> View:
@@ -139,6 +149,8 @@ def fits(x: object, dtype: str) -> bool:
     """Whether `x` is a Python number that `dtype` can stand for, as an int can for a float."""
     if type(x) not in _NUMBER_DTYPES or dtype == "bfloat16":
         return False
+    if dtype.startswith("uint"):
+        return type(x) is int
     return bool(np.can_cast(_NUMBER_DTYPES[type(x)], dtype, "same_kind"))
 
 
@@ -150,6 +162,16 @@ def _name_of(dtype: np.dtype[Any]) -> str:
 def _view_array(array: Any, kind: Kind) -> View:
     name = _name_of(array.dtype)
     return View(array.view(np.uint16) if name == "bfloat16" else array, name, kind)
+
+
+def _view_buffer(x: Any, argument: str) -> View:
+    try:
+        return _view_array(np.asarray(memoryview(x)), NUMPY)
+    except (TypeError, ValueError, BufferError, NotImplementedError):
+        raise UsageError(
+            f"{argument} must be an array or a number, not {type(x).__name__}",
+            fix="Convert it with numpy.asarray.",
+        ) from None
 
 
 def _from_dlpack(x: Any) -> Any:

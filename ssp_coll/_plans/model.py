@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 OWN = -1
+NOWHERE = -1
 
 _ALIGNMENT = 32  # elements: whole cache lines for every dtype
 _ALIGN_FROM = 128 * _ALIGNMENT  # shorter segments would become uneven by more than 1%
@@ -26,8 +27,13 @@ class Segment(NamedTuple):
     """A run of elements and the nodes that reduce it. The last node is this rank's result."""
 
     start: int
+    """In the contribution."""
     count: int  # type: ignore[assignment]  # hides tuple.count
     nodes: list[Node]
+    target: int | None = None
+    """Where it starts in the result, if not at `start`. With NOWHERE, no node is a result."""
+    twin: int | None = None
+    """Its index in the peers' programs, if not the same as here."""
 
 
 def local(index: int) -> int:

@@ -22,6 +22,8 @@ class Stats:
         algorithm: The one in use, never "auto".
         memory_bytes: Registered memory that the name holds.
         gpu_path: For a name in GPU memory, how its data travels, and why if that is slow.
+        clocks: For an allgather or an exchange, each rank's clock in the last result, or 0 if it
+            had not contributed.
     """
 
     __module__ = "ssp_coll"
@@ -37,3 +39,4 @@ class Stats:
     algorithm: str
     memory_bytes: int = 0
     gpu_path: str | None = None
+    clocks: dict[int, int] = field(default_factory=dict)

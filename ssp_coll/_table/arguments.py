@@ -10,7 +10,7 @@ import numpy as np
 from ssp_coll import _engine
 from ssp_coll._arrays import views
 from ssp_coll._arrays.devices import HOST
-from ssp_coll._arrays.dtypes import DTYPES, check_dtype, storage_dtype
+from ssp_coll._arrays.dtypes import TABLE_DTYPES, check_dtype, storage_dtype
 from ssp_coll._arrays.views import Array, Kind, View
 from ssp_coll._common.checks import check_integer, check_staleness
 from ssp_coll._errors import UsageError
@@ -18,7 +18,7 @@ from ssp_coll._errors import UsageError
 _MAX_ROW_BYTES = 1 << 20
 _MAX_TABLE_BYTES = 1 << 56
 _CHUNK_BYTES = 4 << 20
-_NAMES = {np.dtype(name): name for name in DTYPES if name != "bfloat16"}
+_NAMES = {np.dtype(name): name for name in TABLE_DTYPES if name != "bfloat16"}
 
 
 class Form(NamedTuple):
@@ -47,7 +47,7 @@ def make_form(rows: Any, cols: Any, dtype: Any, staleness: Any) -> Form:
     form = Form(
         check_integer("rows", rows, 0, 2**63),
         check_integer("cols", cols, 1, 2**63),
-        check_dtype(dtype),
+        check_dtype(dtype, TABLE_DTYPES),
         check_staleness(staleness),
     )
     most_cols = _MAX_ROW_BYTES // form.delta_dtype.itemsize

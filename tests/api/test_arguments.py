@@ -13,8 +13,8 @@ ONES = np.ones(4, "f4")
 BAD_FIRST_CALLS = [
     ({"x": "text"}, "str"),
     ({"x": None}, "None"),
-    ({"x": np.ones(4, "u1")}, "uint8"),
-    ({"x": np.ones(4, bool)}, "bool"),
+    ({"x": np.ones(4, "M8[s]")}, "datetime64"),
+    ({"x": np.ones(4, bool), "op": "mean"}, "bool"),
     ({"x": np.array([None])}, "object"),
     ({"x": 1 << 70}, "int64"),
     ({"name": ""}, "name"),
@@ -72,7 +72,7 @@ def test_changed_signature_is_refused_and_counts_for_nothing(comm, name, change,
 
 @on_ranks(2)
 def test_bad_arguments_of_the_persistent_form(comm, name):
-    for shape, dtype in (((-1,), "f4"), ((1.5,), "f4"), ((4,), "no such"), ((4,), "u8")):
+    for shape, dtype in (((-1,), "f4"), ((1.5,), "f4"), ((4,), "no such"), ((4,), "U8")):
         with pytest.raises(UsageError):
             WeakAllreduce(name, shape, dtype)
     collective = WeakAllreduce(name, (4,), "f4")

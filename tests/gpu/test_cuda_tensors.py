@@ -11,7 +11,7 @@ import ssp_coll
 from gpu.arrays import cuda_torch
 from ssp_coll import UsageError, WeakAllreduce, weak_allreduce
 from ssp_coll._arrays import cuda
-from ssp_coll._arrays.dtypes import DTYPES
+from ssp_coll._arrays.dtypes import TABLE_DTYPES
 from support.ranks import Job
 
 
@@ -41,7 +41,7 @@ def dtypes_and_layouts(rank):
     torch = cuda_torch()
     layouts = [lambda x: x.T, lambda x: x[:, ::2], lambda x: x[1, 1], lambda x: x[:0]]
     layouts += [lambda x: x[0].expand(2, 11), lambda x: x.view(-1)[1:], lambda x: x.conj()]
-    cases = [(dtype, lambda x: x) for dtype in DTYPES]
+    cases = [(dtype, lambda x: x) for dtype in (*TABLE_DTYPES, "uint8")]
     cases += [(dtype, layout) for dtype in ("bfloat16", "complex64") for layout in layouts]
     for number, (dtype, layout) in enumerate(cases):
         values = torch.arange(33).view(3, 11).to(getattr(torch, dtype))

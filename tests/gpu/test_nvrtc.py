@@ -12,7 +12,7 @@ from ssp_coll import TransportError, UsageError
 from ssp_coll._allreduce import kernels
 from ssp_coll._allreduce.signature import make_signature
 from ssp_coll._arrays import cuda, nvrtc
-from ssp_coll._arrays.dtypes import DTYPES
+from ssp_coll._arrays.dtypes import TABLE_DTYPES
 from ssp_mf._devices import KERNEL
 
 
@@ -24,8 +24,11 @@ def library():
 
 
 def every_source():
-    sources = set()
-    for dtype in DTYPES:
+    """Of the narrow and unsigned integers, a sample that has each of them and each op."""
+    sample = "int8 min, int16 bxor, uint16 max, uint32 bor, uint64 band, uint8 prod, bool land, "
+    sample += "int64 lor, int8 lxor"
+    sources = {kernels.source(*pair.split(), "latest") for pair in sample.split(", ")}
+    for dtype in TABLE_DTYPES:
         for op in ("sum", "mean", "prod", "min", "max"):
             for delivery in ("latest", "once"):
                 try:
@@ -38,7 +41,7 @@ def every_source():
 
 def test_every_kernel_compiles_to_exact_arithmetic_and_wide_loads(library):
     sources = every_source()
-    assert len(sources) == 30
+    assert len(sources) == 39
     for code in sources:
         ptx = nvrtc.compile_to(library, code, "compute_90").decode()
         assert ".local" not in ptx, "the list of operands is copied for each thread"

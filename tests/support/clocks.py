@@ -15,6 +15,8 @@ import numpy as np
 
 MAX_RANKS = 8
 ONE_CLOCK_BYTES = 64 << 10  # up to here `auto` uses one clock for the whole array
+# In place of an algorithm, with "latest". An exchange is between all ranks.
+OTHER_FUNCTIONS = ("weak_allgather", "weak_exchange", "reduce_scatter")
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Case:
     def has_one_clock(self):
         if self.algorithm == "auto":
             return 8 * self.length <= ONE_CLOCK_BYTES
-        return self.algorithm in ("direct", "hypercube")
+        return self.algorithm in ("direct", "hypercube", *OTHER_FUNCTIONS)
 
 
 def seeded(*key):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import ssp_coll
-from support.clocks import Ledger, seeded
+from support.clocks import OTHER_FUNCTIONS, Ledger, seeded
 
 
 class HostArrays:
@@ -61,7 +61,7 @@ class Stream:
         self.rng = seeded(trial.seed, self.name, self.comm.rank)
         self.rounds = 0
         self.collective = None
-        if not by_name:
+        if not by_name and case.algorithm not in OTHER_FUNCTIONS:
             self.collective = ssp_coll.WeakAllreduce(
                 self.name, (case.length,), "int64", comm=self.comm, **case.options
             )
@@ -78,6 +78,9 @@ class Stream:
             pause(self.rng.exponential(0.001))
 
     def call(self):
+        if self.case.algorithm in OTHER_FUNCTIONS:
+            self.ledger.check_result(self._as_sum(self._call_other_function()))
+            return
         if self.collective and self.rng.random() < 0.25:
             self.finish(self.start())
             return
@@ -114,6 +117,10 @@ class Stream:
             self.check_flush(ssp_coll.flush(self.name, comm=self.comm))
 
     def check_flush(self, result):
+        if self.case.algorithm in OTHER_FUNCTIONS:
+            if self.ledger.clock or self.case.algorithm != "weak_exchange":  # else it has no peers
+                self.ledger.check_flush(self._as_sum(result))
+            return
         # A rank that has passed no array yet cannot know which kind its peers use.
         on_host = self.ledger.clock == 0 and isinstance(result, np.ndarray)
         self.ledger.check_flush(result if on_host else self.trial.arrays.to_numpy(result))
@@ -123,6 +130,29 @@ class Stream:
             self.collective.close()
         else:
             ssp_coll.release(self.name, comm=self.comm)
+
+    def _call_other_function(self):
+        """What is meant for rank r alone is rotated by r."""
+        case, arrays, values = self.case, self.trial.arrays, self.ledger.next_contribution()
+        rows = np.stack([np.roll(values, rank) for rank in range(self.comm.size)])
+        if case.algorithm == "reduce_scatter":
+            return ssp_coll.reduce_scatter(arrays.from_numpy(rows), self.name, comm=self.comm)
+        x = arrays.from_numpy(values)
+        if case.algorithm == "weak_exchange":
+            x = dict(enumerate(map(arrays.from_numpy, rows)))
+        function = getattr(ssp_coll, case.algorithm)
+        return function(x, self.name, staleness=case.staleness, comm=self.comm)
+
+    def _as_sum(self, result):
+        """What an allreduce would have given."""
+        if isinstance(result, dict):
+            total = sum(map(self.trial.arrays.to_numpy, result.values()))
+            return np.roll(total, -self.comm.rank)
+        if self.ledger.clock or not isinstance(result, np.ndarray):
+            result = self.trial.arrays.to_numpy(result)
+        if self.case.algorithm == "reduce_scatter":
+            return np.roll(result, -self.comm.rank)
+        return result.sum(axis=0)
 
     def _operands(self):
         arrays, values, choice = (

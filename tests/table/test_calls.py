@@ -8,7 +8,7 @@ import pytest
 
 import ssp_coll
 from ssp_coll import Table, UsageError
-from ssp_coll._arrays.dtypes import DTYPES
+from ssp_coll._arrays.dtypes import TABLE_DTYPES
 from support.ranks import on_ranks
 
 
@@ -16,7 +16,7 @@ def numbered(ids):
     return ids[:, None] * 10 + np.arange(3)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", TABLE_DTYPES)
 @on_ranks(3)
 def test_every_dtype(comm, name, dtype):
     native = np.dtype(getattr(ml_dtypes, dtype, dtype))

@@ -36,14 +36,14 @@ std::unique_ptr<Arithmetic> make_arithmetic(Group& group, const Blueprint& bluep
                                        [&](int peer) { return is_on(group, peer, "tcp"); });
   // Above staleness 0 a value leaves whole, long after its first piece was written.
   return std::make_unique<HostArithmetic>(blueprint.spec, layout,
-                                          uses_socket && blueprint.spec.staleness == 0);
+                                          uses_socket && blueprint.spec.in_lockstep());
 }
 
 }  // namespace
 
 std::shared_ptr<Allreduce> Allreduce::create(Group& group, Identity identity,
                                              const Blueprint& blueprint) {
-  if (blueprint.spec.staleness == 0) {
+  if (blueprint.spec.in_lockstep()) {
     return std::make_shared<LockstepAllreduce>(group, std::move(identity), blueprint);
   }
   return std::make_shared<StaleAllreduce>(group, std::move(identity), blueprint);
@@ -58,6 +58,7 @@ Allreduce::Allreduce(Group& group, Identity identity, const Blueprint& blueprint
       gpu_(make_gpu_memory(group, blueprint, layout_)),
       arithmetic_(make_arithmetic(group, blueprint, layout_, gpu_.get())),
       piece_(arithmetic_->piece_bytes() / wire_size_),
+      source_clocks_(layout_.parts.size()),
       awake_(layout_.parts.size()),
       is_awake_(layout_.parts.size()) {
   if (gpu_) {
@@ -97,7 +98,7 @@ void Allreduce::begin_call(const void* x, void* out) {
   }
   ++clock_;
   arithmetic_->begin_call(stats_.calls++);
-  segments_to_take_ = layout_.parts.size();
+  segments_to_take_ = layout_.contributed_parts;
   begin();
 }
 
@@ -107,6 +108,11 @@ void Allreduce::begin_flush(void* out, bool in_flush_all) {
   call_.activity = ended() ? 0 : in_flush_all ? kFlushingAll : kFlushing;
   call_.out = static_cast<std::byte*>(out);
   begin();
+}
+
+void Allreduce::flush_after_call() {
+  flush_follows_ = call_.active;
+  if (!call_.active) begin_flush(nullptr, false);
 }
 
 void Allreduce::begin() {
@@ -156,7 +162,9 @@ void Allreduce::complete_call() {
     clock_ = 0;
   }
   // An ended rank is in every flush, until one shows that all the others have ended too.
-  if (ended() && call_.activities != 0) begin_flush(nullptr, false);
+  if (std::exchange(flush_follows_, false) || (ended() && call_.activities != 0)) {
+    begin_flush(nullptr, false);
+  }
 }
 
 void Allreduce::on_end() {
@@ -211,10 +219,11 @@ std::optional<Position> Allreduce::need() const {
   return Position{round_, needed_clock()};
 }
 
-void Allreduce::send_value(int reader, ValueNotice& notice, size_t source, size_t begin,
+void Allreduce::send_value(int reader, ValueNotice notice, size_t source, size_t begin,
                            uint64_t turn, bool urgent) {
   const Layout::Part& part = layout_.parts[notice.segment];
-  notice.is_inline = spec_.staleness == 0 && part.bytes <= sizeof notice.inline_payload &&
+  notice.segment = part.twin;
+  notice.is_inline = spec_.in_lockstep() && part.bytes <= sizeof notice.inline_payload &&
                      notice.contributors > 0 && !gpu_ && !address(reader).on_gpu;
   if (notice.is_inline) {
     std::memcpy(notice.inline_payload, at(source), part.bytes);
@@ -234,7 +243,7 @@ void Allreduce::send_value(int reader, ValueNotice& notice, size_t source, size_
 }
 
 void Allreduce::send_credit(int sender, uint32_t segment, uint64_t released) {
-  ValueNotice credit{{0, NoticeKind::credit}, segment, 0, 0, released, -1, 0, {}};
+  ValueNotice credit{{0, NoticeKind::credit}, layout_.parts[segment].twin, 0, 0, released, -1, 0, {}};
   // The kernels that read the released values may not have run yet.
   gpu_ ? send_after_gpu(sender, credit, false) : send(sender, credit, false);
 }

@@ -46,9 +46,13 @@ class Allreduce : public Channel {
   static std::shared_ptr<Allreduce> create(Group&, Identity, const Blueprint&);
 
   // `x` must stay valid until `taken`, and from then on until `finished` or `let_go_of_input`.
-  // At staleness 0 it may be null, to take part without contributing.
+  // It may be null, to take part without contributing.
+  // In an exchange, `x` and `out` are one table, of addresses. A segment's source is at its index
+  // there, and its result at its target.
   void begin_call(const void* x, void* out);
   void begin_flush(void* out, bool in_flush_all);
+  // A flush without a result, which begins as soon as the call that is under way has finished.
+  void flush_after_call();
   bool taken() const { return segments_to_take_ == 0; }
   bool finished() const final { return !call_.active || (ended() && !call_.out); }
   void let_go_of_input() { call_.x = nullptr; }
@@ -75,6 +79,11 @@ class Allreduce : public Channel {
   // At staleness 0, how many ranks contributed to the last result.
   uint32_t contributors() const { return call_.contributors; }
   uint64_t clock() const { return clock_; }
+  // Between calls, to go on where an earlier channel stopped.
+  void set_clock(uint64_t clock) { clock_ = clock; }
+  // For each segment that has one source, that rank's clock in the last result, or 0 if it had
+  // none.
+  const std::vector<uint64_t>& source_clocks() const { return source_clocks_; }
 
   Position position() const override;
   std::optional<Position> need() const override;
@@ -120,8 +129,7 @@ class Allreduce : public Channel {
   void segment_finished();
   // Sends elements [begin, notice.extent) of the value at `source`, the `turn`-th on its edge.
   // It fills in the notice's `is_inline` and whereabouts.
-  void send_value(int reader, ValueNotice&, size_t source, size_t begin, uint64_t turn,
-                  bool urgent);
+  void send_value(int reader, ValueNotice, size_t source, size_t begin, uint64_t turn, bool urgent);
   void send_credit(int sender, uint32_t segment, uint64_t released);
   // Takes in elements [begin, notice.extent) of a value, and returns its offset for `value_from`.
   size_t admit_value(int sender, const ValueNotice&, size_t begin);
@@ -146,6 +154,7 @@ class Allreduce : public Channel {
   Operands operands_;
   Call call_;
   int lent_ = -1;
+  std::vector<uint64_t> source_clocks_;
 
  private:
   // A notice that waits for the GPU.
@@ -178,6 +187,7 @@ class Allreduce : public Channel {
 
   std::byte* slots_ = nullptr;
   bool flowing_ = false;
+  bool flush_follows_ = false;
   uint64_t round_ = 0;
   uint64_t clock_ = 0;
   size_t segments_to_take_ = 0;

@@ -17,8 +17,8 @@ size_t aligned(size_t bytes, size_t to = kAlignment) {
 
 // The most slots that a segment can hold at once when staleness is above 0.
 size_t stale_slots(const Segment& segment, const Spec& spec, size_t window) {
-  const size_t outlets = segment.nodes.size() - 1;
-  const size_t contribution_and_buffer = 2;
+  const size_t outlets = segment.nodes.size() - (segment.target != kNowhere);
+  const size_t contribution_and_buffer = segment.contributes() ? 2 : 0;
   const size_t waiting_sums = spec.once ? outlets + 1 : 0;
   return contribution_and_buffer + outlets * window + waiting_sums;
 }
@@ -33,17 +33,26 @@ size_t lockstep_slots(const Node& node, bool is_result) {
 
 Layout::Layout(const Program& program, const Spec& spec, const std::set<int>& remote) {
   const size_t element = size_of(spec.wire_dtype());
-  const bool stale = spec.staleness > 0;
-  count = program.back().start + program.back().count;
-  outgrows_cache = count * element >= kOutgrowsCacheBytes;
-  window = stale && count * element <= kDeepWindowBytes ? kMaxWindow : 2;
+  const bool stale = !spec.in_lockstep();
+  size_t result_count = 0;
+  for (const Segment& segment : program) {
+    if (segment.contributes()) count = std::max(count, segment.start + segment.count);
+    if (segment.target != kNowhere) result_count += segment.count;
+  }
+  outgrows_cache = std::max(count, result_count) * element >= kOutgrowsCacheBytes;
+  // Both ends of an edge must find the same window.
+  const size_t shared_bytes = spec.pairwise ? spec.largest_block : count * element;
+  window = stale && shared_bytes <= kDeepWindowBytes ? kMaxWindow : 2;
 
   // At staleness 0: this call's contribution, the last one's, and one for buffer().
   whole_slots = stale ? SIZE_MAX : 3;
   std::map<int, size_t> inbox_sizes;
   std::map<int, size_t> outbox_bytes;
   for (const Segment& segment : program) {
-    Part part{segment.start * element, segment.count * element, 0, {}, {}};
+    const bool contributes = segment.contributes();
+    contributed_parts += contributes;
+    const size_t offset = contributes ? segment.start * element : kNowhere;
+    Part part{offset, segment.twin, segment.count * element, 0, {}, {}};
     part.stride = aligned(part.bytes);
     for (int peer : segment.senders()) {
       neighbours.insert(peer);
@@ -56,7 +65,7 @@ Layout::Layout(const Program& program, const Spec& spec, const std::set<int>& re
         outbox_bytes[reader] += window * part.stride;
       }
     }
-    if (stale) whole_slots = std::min(whole_slots, stale_slots(segment, spec, window));
+    if (stale && contributes) whole_slots = std::min(whole_slots, stale_slots(segment, spec, window));
     parts.push_back(std::move(part));
   }
 
@@ -69,10 +78,10 @@ Layout::Layout(const Program& program, const Spec& spec, const std::set<int>& re
     const Segment& segment = program[index];
     size_t slots = 0;
     if (stale) {
-      slots = stale_slots(segment, spec, window) - whole_slots;
+      slots = stale_slots(segment, spec, window) - (segment.contributes() ? whole_slots : 0);
     } else {
       for (const Node& node : segment.nodes) {
-        slots += lockstep_slots(node, &node == &segment.nodes.back());
+        slots += lockstep_slots(node, segment.is_result(node));
       }
     }
     for (; slots > 0; --slots, bytes += parts[index].stride) parts[index].scratch.push_back(bytes);

@@ -17,7 +17,8 @@ struct Layout {
   Layout(const Program&, const Spec&, const std::set<int>& remote);
 
   struct Part {
-    size_t offset;  // within a whole slot
+    size_t offset;  // within a whole slot, or kNowhere if this rank contributes nothing to it
+    uint32_t twin;
     size_t bytes;
     size_t stride;
     std::vector<size_t> scratch;  // slots that hold only this segment
@@ -27,7 +28,8 @@ struct Layout {
 
   size_t whole_slot(size_t slot) const { return whole_start + slot * whole_stride; }
 
-  size_t count = 0;
+  size_t count = 0;             // of a contribution
+  size_t contributed_parts = 0;
   bool outgrows_cache = false;  // a call's arrays and slots together, the last-level one
   size_t window = 0;            // values that an edge can have in flight; a power of two
   std::vector<Part> parts;

@@ -17,7 +17,7 @@ LockstepAllreduce::LockstepAllreduce(Group& group, Identity identity, const Blue
     : Allreduce(group, std::move(identity), blueprint) {
   for (const Segment& segment : blueprint.program) {
     auto scratch = layout_.parts[lanes_.size()].scratch.begin();
-    Lane lane{segment.start, segment.count, {}, {}, {}};
+    Lane lane{segment.start, segment.count, segment.target, segment.contributes(), {}, {}, {}};
     std::map<int, size_t> inlet_of;
     for (int peer : segment.senders()) {
       inlet_of[peer] = lane.inlets.size();
@@ -28,11 +28,12 @@ LockstepAllreduce::LockstepAllreduce(Group& group, Identity identity, const Blue
       for (int input : node.inputs) {
         stage.inputs.push_back({input, input < 0 ? 0 : inlet_of[input]});
       }
-      if (const size_t slots = lockstep_slots(node, &node == &segment.nodes.back())) {
+      if (const size_t slots = lockstep_slots(node, segment.is_result(node))) {
         stage.slots[0] = scratch[0];
         stage.slots[1] = scratch[slots - 1];
         scratch += slots;
       }
+      if (first_readers_.empty()) first_readers_ = node.readers;
       lane.stages.push_back(std::move(stage));
     }
     lanes_.push_back(std::move(lane));
@@ -49,13 +50,13 @@ int LockstepAllreduce::reserve_whole_slot() { return free_whole_slot(); }
 
 void LockstepAllreduce::start_segments() {
   ++step_;
-  for (int reader : lanes_.front().stages.front().readers) prepare_to_send(reader);
+  for (int reader : first_readers_) prepare_to_send(reader);
   // A flush keeps its slot: for the contribution that stands, or to sum what it will return.
   if (!call_.flush || (spec_.once && !has_undelivered_)) {
     const int slot = call_.passed_slot >= 0 ? call_.passed_slot : free_whole_slot();
     previous_slot_ = std::exchange(slot_, slot);
   }
-  if (!call_.flush) has_contribution_ = !spec_.once && call_.x;
+  if (!call_.flush) has_contribution_ = !spec_.once && !spec_.fleeting && call_.x;
 
   const bool copies = call_.x && call_.passed_slot < 0;
   const uint32_t contributors = call_.x || has_contribution_;
@@ -68,7 +69,7 @@ void LockstepAllreduce::start_segments() {
                 call_.activity,
                 rank_,
                 engine_.empty_polls()};
-    lane.taking = !call_.flush;
+    lane.taking = lane.contributes && !call_.flush;
     lane.stages_left = lane.stages.size();
   }
 }
@@ -80,7 +81,10 @@ void LockstepAllreduce::on_segments_finished() {
     ++steps_in_flush_;
     return restart_segments();
   }
-  if (call_.flush) has_contribution_ = has_undelivered_ = false;
+  if (call_.flush) {
+    has_contribution_ = has_undelivered_ = false;
+    for (Lane& lane : lanes_) lane.calls = 0;
+  }
   steps_in_flush_ = 0;
   finish_call();
 }
@@ -202,7 +206,7 @@ size_t LockstepAllreduce::advance_stage(size_t segment, Stage& stage) {
   if (end == begin && lane.count > 0) return 0;
   if (!begun) begin_flow(lane, stage);
 
-  const bool is_result = &stage == &lane.stages.back();
+  const bool is_result = lane.target != kNowhere && &stage == &lane.stages.back();
   if (is_result || (flow.contributors > 0 && !stage.is_contribution)) {
     end = std::min(end, begin + piece_);
     gather_operands(lane, stage, begin, end);
@@ -240,7 +244,8 @@ void LockstepAllreduce::announce(size_t segment, const Stage& stage, size_t begi
 
 // `operands_` make up elements [begin, end) of the step's result.
 void LockstepAllreduce::deliver(size_t segment, const Flow& result, size_t begin, size_t end) {
-  const Lane& lane = lanes_[segment];
+  Lane& lane = lanes_[segment];
+  if (begin == 0) source_clocks_[segment] = lane.calls += (result.activities & kCalling) != 0;
   note_result(result.activities, kForever, result.cause);
   call_.contributors = result.contributors;
   if (!call_.out) return;
@@ -252,7 +257,7 @@ void LockstepAllreduce::deliver(size_t segment, const Flow& result, size_t begin
     if (others_still_call) arithmetic_->combine(undelivered, operands_, end - begin);
   }
   if (others_still_call) return;
-  arithmetic_->deliver(call_.out + (lane.start + begin) * user_size_, operands_, end - begin,
+  arithmetic_->deliver(call_.out + (lane.target + begin) * user_size_, operands_, end - begin,
                        divisor(result.contributors));
 }
 

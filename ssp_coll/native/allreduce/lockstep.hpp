@@ -3,6 +3,7 @@
 //
 // Edges need no credits. A rank that has finished step n knows that every rank has begun it, and so
 // has finished step n - 1: two slots, used in turn, are never overwritten while they are read.
+// That takes a program in which some result of each rank depends on each other rank.
 //
 // A flushing or ended rank keeps taking steps, with its last contribution or with none, until a
 // step shows that nobody is calling any more.
@@ -49,11 +50,14 @@ class LockstepAllreduce final : public Allreduce {
   struct Lane {
     size_t start;
     size_t count;
+    size_t target;
+    bool contributes;
     std::vector<Inlet> inlets;  // sorted by peer
     std::vector<Stage> stages;
     Flow own;
     size_t stages_left = 0;
     bool taking = false;
+    uint64_t calls = 0;  // this round's steps in which a rank behind the result was calling
   };
 
   void start_segments() override;
@@ -73,6 +77,7 @@ class LockstepAllreduce final : public Allreduce {
   void deliver(size_t segment, const Flow& result, size_t begin, size_t end);
 
   std::vector<Lane> lanes_;
+  std::vector<int> first_readers_;
   uint64_t step_ = 0;
   uint64_t steps_in_flush_ = 0;
   int slot_ = -1;  // whole slots of this step and the one before

@@ -1,6 +1,8 @@
 // One rank's part of a plan, as ssp_coll._plans builds it, and what it reduces.
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
 #include <set>
 #include <vector>
 
@@ -19,11 +21,22 @@ struct Node {
   bool is_contribution() const { return inputs.size() == 1 && inputs[0] == kOwn; }
 };
 
-// The last node is this rank's result.
+inline constexpr size_t kNowhere = SIZE_MAX;
+
+// If the segment has a target, its last node is this rank's result.
 struct Segment {
-  size_t start;
+  size_t start;  // in x, if the rank contributes
   size_t count;
   std::vector<Node> nodes;
+  size_t target;  // in the result, or kNowhere
+  uint32_t twin;  // its index in the peers' programs
+
+  bool is_result(const Node& node) const { return target != kNowhere && &node == &nodes.back(); }
+  bool contributes() const {
+    return std::any_of(nodes.begin(), nodes.end(), [](const Node& node) {
+      return std::count(node.inputs.begin(), node.inputs.end(), kOwn) > 0;
+    });
+  }
 
   std::set<int> senders() const {
     std::set<int> peers;
@@ -44,6 +57,14 @@ struct Spec {
   bool mean;
   bool once;
   uint64_t staleness;
+  // At staleness 0: the last contribution of a rank that flushes does not stand.
+  bool fleeting = false;
+  // An exchange: each segment goes from one rank to one other, and has an array of its own.
+  bool pairwise = false;
+  size_t largest_block = 0;  // of an exchange, in bytes, on any rank
+
+  // Pairs need credits even at staleness 0, since no step involves every rank.
+  bool in_lockstep() const { return staleness == 0 && !pairwise; }
 
   // The type in mailboxes. It is wider for a sum that waits, or is still to be divided.
   Dtype wire_dtype() const { return mean || once ? widened(dtype) : dtype; }

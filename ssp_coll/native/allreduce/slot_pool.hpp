@@ -14,7 +14,7 @@ class SlotPool {
   // Whole slots come last, which keeps them free for buffer() where possible.
   SlotPool(const Layout& layout, const Layout::Part& part)
       : offsets_(part.scratch), first_whole_(part.scratch.size()) {
-    for (size_t slot = 0; slot < layout.whole_slots; ++slot) {
+    for (size_t slot = 0; part.offset != kNowhere && slot < layout.whole_slots; ++slot) {
       offsets_.push_back(layout.whole_slot(slot) + part.offset);
     }
     references_.resize(offsets_.size());

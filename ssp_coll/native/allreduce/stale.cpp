@@ -6,12 +6,25 @@
 #include "ssp_coll/native/engine/engine.hpp"
 
 namespace ssp {
+namespace {
+
+// In a notice's clock, which is then the last one before the flush.
+constexpr uint64_t kInFlush = uint64_t{1} << 63;
+
+}  // namespace
 
 StaleAllreduce::StaleAllreduce(Group& group, Identity identity, const Blueprint& blueprint)
     : Allreduce(group, std::move(identity), blueprint) {
   for (const Segment& segment : blueprint.program) {
     const auto index = static_cast<uint32_t>(lanes_.size());
-    Lane lane{index, segment.start, segment.count, {layout_, layout_.parts[index]}, {{kOwn}}, {}};
+    Lane lane{index,
+              segment.start,
+              segment.count,
+              segment.target,
+              segment.contributes(),
+              {layout_, layout_.parts[index]},
+              {{kOwn}},
+              {}};
     for (int peer : segment.senders()) lane.inlets.push_back({peer});
     for (const Node& node : segment.nodes) {
       Sink& sink = lane.sinks.emplace_back();
@@ -55,10 +68,15 @@ void StaleAllreduce::start_segments() {
   // The result should hold whatever has arrived, and not just enough.
   if (!call_.flush) engine_.catch_up();
   for (Lane& lane : lanes_) {
-    lane.phase = call_.flush ? Lane::Phase::awaiting : Lane::Phase::taking;
-    if (!call_.flush) continue;
+    lane.phase = lane.contributes && !call_.flush ? Lane::Phase::taking : Lane::Phase::awaiting;
     Value& own = lane.inlets[0].newest;
-    own = {kForever, own.offset, own.contributors, call_.activity, rank_};
+    if (call_.flush) {
+      own = {kForever, own.offset, own.contributors, call_.activity, rank_, own.calls};
+    } else if (lane.contributes && !call_.x) {
+      own = {clock(), own.offset, own.contributors, kCalling, rank_, clock()};
+      lane.phase = Lane::Phase::awaiting;
+      segment_taken();
+    }
   }
 }
 
@@ -70,9 +88,13 @@ void StaleAllreduce::on_value(int peer, const ValueNotice& notice) {
       inlet->received - inlet->credited == layout_.window) {
     throw rdma::TransportError("a value arrived that its mailbox has no room for");
   }
-  inlet->mailbox[inlet->received++ % kMaxWindow] = {notice.clock, admit_value(peer, notice, 0),
-                                                    notice.contributors, notice.header.flags,
-                                                    notice.cause};
+  inlet->mailbox[inlet->received++ % kMaxWindow] = {
+      notice.clock & kInFlush ? kForever : notice.clock,
+      admit_value(peer, notice, 0),
+      notice.contributors,
+      notice.header.flags,
+      notice.cause,
+      notice.clock & ~kInFlush};
 }
 
 void StaleAllreduce::take_credit(Lane& lane, int peer, uint64_t released) {
@@ -96,11 +118,28 @@ size_t StaleAllreduce::step(size_t segment) {
   return std::max<size_t>(bytes, 1);
 }
 
+bool StaleAllreduce::only_drains(const Lane& lane) const {
+  return spec_.pairwise && !lane.contributes && call_.flush && call_.activity == 0;
+}
+
+const std::byte* StaleAllreduce::source_of(const Lane& lane) const {
+  if (spec_.pairwise) return reinterpret_cast<const std::byte* const*>(call_.x)[lane.index];
+  return call_.x + lane.start * user_size_;
+}
+
+// Null if nobody wants the segment's result.
+std::byte* StaleAllreduce::target_of(const Lane& lane) const {
+  if (!call_.out || lane.target == kNowhere) return nullptr;
+  if (spec_.pairwise) return reinterpret_cast<std::byte* const*>(call_.out)[lane.target];
+  return call_.out + lane.target * user_size_;
+}
+
 // Admits this round's arrivals, and releases the values that no node will read again.
 void StaleAllreduce::settle_inlets(Lane& lane) {
   releasable_.clear();
+  const uint64_t enough = spec_.staleness == 0 ? needed_clock() : kForever;
   for (Inlet& inlet : lane.inlets) {
-    while (inlet.admitted < inlet.received && inlet.newest.clock != kForever) {
+    while (inlet.admitted < inlet.received && (inlet.newest.clock < enough || only_drains(lane))) {
       inlet.newest = inlet.mailbox[inlet.admitted++ % kMaxWindow];
     }
     const bool newest_stands = !spec_.once && inlet.newest.contributors > 0;
@@ -141,8 +180,10 @@ bool StaleAllreduce::reaches(Lane& lane, Sink& sink, uint64_t clock) {
 bool StaleAllreduce::choose_task(Lane& lane) {
   if (flowing()) settle_inlets(lane);
   if (lane.phase == Lane::Phase::taking) return choose_intake(lane);
-  if (!flowing()) return false;
+  if (!flowing() || only_drains(lane)) return false;
   if (choose_send(lane)) return true;
+  // At staleness 0, the next call must not replace a value that has yet to be sent.
+  if (spec_.staleness == 0 && lane.lacks_credit) return false;
 
   Sink& result = lane.sinks.back();
   if (lane.phase == Lane::Phase::awaiting && reaches(lane, result, needed_clock())) {
@@ -207,7 +248,7 @@ void StaleAllreduce::plan_task(Lane& lane, Task::Kind kind, Sink& sink) {
   task.kind = kind;
   task.sink = &sink;
   task.done = 0;
-  task.value = {kForever, 0, 0, 0, lane.inlets[std::max(sink.holdup, 0)].newest.cause};
+  task.value = {kForever, 0, 0, 0, lane.inlets[std::max(sink.holdup, 0)].newest.cause, ~kInFlush};
   task.operands.clear();
   task.spent = std::exchange(sink.waiting_sum, kNoSlot);
   int local_operand = task.spent;
@@ -224,6 +265,7 @@ void StaleAllreduce::plan_task(Lane& lane, Task::Kind kind, Sink& sink) {
   for (Tap& tap : sink.taps) {
     const Inlet& inlet = lane.inlets[tap.inlet];
     task.value.clock = std::min(task.value.clock, inlet.newest.clock);
+    task.value.calls = std::min(task.value.calls, inlet.newest.calls);
     task.value.activities |= inlet.newest.activities;
     if (!spec_.once) add_operand(inlet, inlet.newest);
     for (; spec_.once && tap.read < inlet.admitted; ++tap.read) {
@@ -247,18 +289,18 @@ void StaleAllreduce::plan_task(Lane& lane, Task::Kind kind, Sink& sink) {
 
 size_t StaleAllreduce::run_task(Lane& lane) {
   Task& task = lane.task;
-  if (task.kind == Task::Kind::deliver && !call_.out) task.done = lane.count;
+  if (task.kind == Task::Kind::deliver && !target_of(lane)) task.done = lane.count;
   const size_t count = std::min(piece_, lane.count - task.done);
   if (count == 0) return 0;
 
-  const size_t user_offset = (lane.start + task.done) * user_size_;
+  const size_t user_offset = task.done * user_size_;
   if (task.kind == Task::Kind::deliver) {
-    arithmetic_->deliver(call_.out + user_offset, task.operands, count,
+    arithmetic_->deliver(target_of(lane) + user_offset, task.operands, count,
                          divisor(task.value.contributors));
   } else {
     std::byte* target = at(lane.pool.offset(task.target) + task.done * wire_size_);
     if (task.kind == Task::Kind::take) {
-      arithmetic_->take(target, call_.x + user_offset, count);
+      arithmetic_->take(target, source_of(lane) + user_offset, count);
     } else {
       arithmetic_->combine(target, task.operands, count);
     }
@@ -278,7 +320,7 @@ void StaleAllreduce::finish_task(Lane& lane) {
     case Task::Kind::take: {
       Inlet& own = lane.inlets[0];
       lane.own_slot = target;
-      own.newest = {clock(), lane.pool.offset(target), 1, kCalling, rank_};
+      own.newest = {clock(), lane.pool.offset(target), 1, kCalling, rank_, clock()};
       own.mailbox[own.admitted++ % kMaxWindow] = own.newest;
       lane.phase = Lane::Phase::awaiting;
       return segment_taken();
@@ -290,6 +332,7 @@ void StaleAllreduce::finish_task(Lane& lane) {
       return send_node(lane, *task.sink, task.value, target);
     default:
       task.sink->holdup = -1;
+      source_clocks_[lane.index] = task.value.calls;
       note_result(task.value.activities, task.value.clock, task.value.cause);
       lane.phase = call_.flush ? Lane::Phase::ending_round : Lane::Phase::idle;
       if (!call_.flush) segment_finished();
@@ -303,7 +346,7 @@ void StaleAllreduce::send_node(Lane& lane, Sink& sink, const Value& value, int s
   ValueNotice notice{{0, NoticeKind::data, value.activities},
                      lane.index,
                      value.contributors,
-                     value.clock,
+                     value.clock == kForever ? kInFlush | value.calls : value.clock,
                      lane.count,
                      value.cause,
                      0,
@@ -318,7 +361,10 @@ void StaleAllreduce::send_node(Lane& lane, Sink& sink, const Value& value, int s
 }
 
 void StaleAllreduce::end_round(Lane& lane) {
-  for (Inlet& inlet : lane.inlets) inlet.newest = {};
+  for (Inlet& inlet : lane.inlets) {
+    const bool has_ended = spec_.pairwise && inlet.peer != kOwn && inlet.newest.activities == 0;
+    inlet.newest = {has_ended ? kForever : 0};
+  }
   for (Sink& sink : lane.sinks) sink.sent_clock = 0;
   lane.phase = Lane::Phase::idle;
   segment_finished();
@@ -327,7 +373,9 @@ void StaleAllreduce::end_round(Lane& lane) {
 uint64_t StaleAllreduce::least_clock_heard() const {
   uint64_t least = kForever;
   for (const Lane& lane : lanes_) {
-    for (const Inlet& inlet : lane.inlets) least = std::min(least, inlet.newest.clock);
+    for (const Inlet& inlet : lane.inlets) {
+      if (inlet.peer != kOwn || lane.contributes) least = std::min(least, inlet.newest.clock);
+    }
   }
   return least;
 }
@@ -343,7 +391,9 @@ std::set<int> StaleAllreduce::awaited_neighbours() const {
     for (const Sink& sink : lane.sinks) {
       for (const Reader& reader : sink.readers) {
         const bool full = sink.sent - reader.released == layout_.window;
-        if (full && lane.phase == Lane::Phase::ending_round) peers.insert(reader.peer);
+        const bool must_send = lane.phase == Lane::Phase::ending_round ||
+                               (lane.phase == Lane::Phase::awaiting && spec_.staleness == 0);
+        if (full && must_send) peers.insert(reader.peer);
       }
     }
   }

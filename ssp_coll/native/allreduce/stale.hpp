@@ -6,6 +6,10 @@
 //
 // Arrivals are read where they lie, as late as possible. A reader is woken only if it forwards, or
 // if its mailbox is full: then it frees the mailbox, which lets the newest data through.
+//
+// It also runs an exchange at staleness 0, where an inlet admits no value before its call. In an
+// exchange, ranks cannot see when all have ended. So one that has ended says so once, which stands
+// for every later round, and from then on only frees its mailboxes.
 #pragma once
 
 #include "ssp_coll/native/allreduce/allreduce.hpp"
@@ -26,6 +30,7 @@ class StaleAllreduce final : public Allreduce {
     uint32_t contributors = 0;
     uint8_t activities = 0;
     int cause = -1;
+    uint64_t calls = 0;  // the clock, or in a flush the last one before it
   };
   // An incoming edge, or this rank's own contributions. The counts are of values since the start.
   struct Inlet {
@@ -70,6 +75,8 @@ class StaleAllreduce final : public Allreduce {
     uint32_t index;
     size_t start;
     size_t count;
+    size_t target;
+    bool contributes;
     SlotPool pool;
     std::vector<Inlet> inlets;  // this rank first, then sorted by peer
     std::vector<Sink> sinks;    // the result last
@@ -94,6 +101,9 @@ class StaleAllreduce final : public Allreduce {
   size_t run_task(Lane&);
   void finish_task(Lane&);
 
+  bool only_drains(const Lane&) const;
+  const std::byte* source_of(const Lane&) const;
+  std::byte* target_of(const Lane&) const;
   bool reaches(Lane&, Sink&, uint64_t clock);
   void settle_inlets(Lane&);
   void return_credit(const Lane&, Inlet&);

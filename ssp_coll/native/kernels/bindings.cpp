@@ -47,7 +47,7 @@ void reduce_arrays(std::string_view isa_name, Dtype dtype, Op op, Out out,
 
 void convert_array(std::string_view isa_name, Dtype to, Out out, Dtype from, In in) {
   const size_t count = in.size() / size_of(from);
-  if (size_of(to == Dtype::float32 ? from : to) != 2 ||
+  if ((to == Dtype::float32 ? from : to) > Dtype::bfloat16 ||
       (to != Dtype::float32 && from != Dtype::float32)) {
     throw nb::value_error("there is no such conversion");
   }
@@ -72,11 +72,11 @@ void bind_kernels(nb::module_& parent) {
   nb::module_ module = parent.def_submodule("_kernels", "Test hooks. Arrays are passed as bytes.");
   // Numbers stand for Dtype and Op, so that the parent module is free to bind those types.
   static constexpr auto dtype_at = [](size_t index) {
-    if (index > static_cast<size_t>(Dtype::int64)) throw nb::value_error("no such dtype");
+    if (index >= kDtypes) throw nb::value_error("no such dtype");
     return static_cast<Dtype>(index);
   };
   static constexpr auto op_at = [](size_t index) {
-    if (index > static_cast<size_t>(Op::max)) throw nb::value_error("no such op");
+    if (index >= kOps) throw nb::value_error("no such op");
     return static_cast<Op>(index);
   };
   module.def("isas", isa_names);

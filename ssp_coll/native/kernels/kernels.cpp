@@ -20,7 +20,7 @@ namespace {
 constexpr size_t kTileBytes = 8192;
 
 constexpr size_t scalars_in(Dtype dtype) {
-  return dtype == Dtype::complex64 || dtype == Dtype::complex128 ? 2 : 1;
+  return dtype == Dtype::complex64 || dtype == Dtype::complex128 || dtype == Dtype::complex256 ? 2 : 1;
 }
 
 const DtypePasses& passes_for(const Isa& isa, Dtype dtype) {
@@ -60,6 +60,9 @@ struct Work {
       run_in_tiles(first, first + count, stream);
     } else if (how.divisor != 1) {
       passes_for(isa, how.dtype).divide(out + offset, in, in, scalars, how.divisor, stream);
+    } else if (how.op >= Op::land && how.op <= Op::lxor) {
+      const Fold& truth = passes_for(isa, how.dtype).folds[static_cast<size_t>(Op::lor)];
+      truth.pair(out + offset, in, in, scalars, 1, stream);
     } else if (out + offset == in) {
       return;
     } else if (stream || bytes >= 1024) {
@@ -109,8 +112,8 @@ const Isa& fastest_isa() {
 }
 
 template <class T>
-void fill_one_of(Op op, void* out, size_t count, T one, T largest, T least) {
-  const T by_op[] = {T{}, one, largest, least};
+void fill_one_of(Op op, void* out, size_t count, T one, T largest, T least, T all_bits = {}) {
+  const T by_op[kOps] = {T{}, one, largest, least, one, T{}, T{}, all_bits, T{}, T{}};
   std::fill_n(static_cast<T*>(out), count, by_op[static_cast<size_t>(op)]);
 }
 
@@ -120,7 +123,7 @@ void fill_number(Op op, void* out, size_t count) {
   if constexpr (Limits::has_infinity) {
     fill_one_of<T>(op, out, count, 1, Limits::infinity(), -Limits::infinity());
   } else {
-    fill_one_of<T>(op, out, count, 1, Limits::max(), Limits::min());
+    fill_one_of<T>(op, out, count, 1, Limits::max(), Limits::min(), static_cast<T>(-1));
   }
 }
 
@@ -200,6 +203,22 @@ void fill_identity(Dtype dtype, Op op, void* out, size_t count) {
       return fill_number<int32_t>(op, out, count);
     case Dtype::int64:
       return fill_number<int64_t>(op, out, count);
+    case Dtype::int8:
+      return fill_number<int8_t>(op, out, count);
+    case Dtype::int16:
+      return fill_number<int16_t>(op, out, count);
+    case Dtype::uint8:
+      return fill_number<uint8_t>(op, out, count);
+    case Dtype::uint16:
+      return fill_number<uint16_t>(op, out, count);
+    case Dtype::uint32:
+      return fill_number<uint32_t>(op, out, count);
+    case Dtype::uint64:
+      return fill_number<uint64_t>(op, out, count);
+    case Dtype::float128:
+      return fill_number<long double>(op, out, count);
+    case Dtype::complex256:
+      return fill_one_of<std::complex<long double>>(op, out, count, 1, {}, {});
   }
 }
 

@@ -14,17 +14,28 @@ enum class Dtype : uint8_t {
   complex64,
   complex128,
   int32,
-  int64
+  int64,
+  int8,
+  int16,
+  uint8,
+  uint16,
+  uint32,
+  uint64,
+  float128,  // long double, whatever its precision
+  complex256
 };
-enum class Op : uint8_t { sum, prod, min, max };
+inline constexpr size_t kDtypes = 16;
+// Those from `land` on are for integers. The logical ones give 0 or 1.
+enum class Op : uint8_t { sum, prod, min, max, land, lor, lxor, band, bor, bxor };
+inline constexpr size_t kOps = 10;
 
 constexpr size_t size_of(Dtype dtype) {
-  constexpr size_t sizes[] = {2, 2, 4, 8, 8, 16, 4, 8};
+  constexpr size_t sizes[kDtypes] = {2, 2, 4, 8, 8, 16, 4, 8, 1, 2, 1, 2, 4, 8, 16, 32};
   return sizes[static_cast<size_t>(dtype)];
 }
 
 // The type in which sums of a type wait and travel: 16 bits would lose too much.
-constexpr Dtype widened(Dtype dtype) { return size_of(dtype) == 2 ? Dtype::float32 : dtype; }
+constexpr Dtype widened(Dtype dtype) { return dtype <= Dtype::bfloat16 ? Dtype::float32 : dtype; }
 
 struct Reduction {
   Dtype dtype;
@@ -67,7 +78,7 @@ void copy(Store, Dtype, void* out, const void* in, size_t count);
 // Between a 16-bit float type and float32, either way. Rounds to nearest even.
 void convert(Dtype to, void* out, Dtype from, const void* in, size_t count);
 
-// The result of `op` over no contributions: 0, 1, or the largest or least value.
+// The result of `op` over no contributions: 0, 1, all bits set, or the largest or least value.
 void fill_identity(Dtype, Op, void* out, size_t count);
 
 // The instruction set chosen at run time, such as "avx2".

@@ -112,6 +112,36 @@ struct Max : RealOp {
   }
 };
 
+struct BitAnd : RealOp {
+  template <class V>
+  static V apply(V a, V b) {
+    return a & b;
+  }
+};
+
+struct BitOr : RealOp {
+  template <class V>
+  static V apply(V a, V b) {
+    return a | b;
+  }
+};
+
+struct BitXor : RealOp {
+  template <class V>
+  static V apply(V a, V b) {
+    return a ^ b;
+  }
+};
+
+// A comparison sets all bits of a lane where it holds.
+template <class Bitwise>
+struct Logical : RealOp {
+  template <class V>
+  static V apply(V a, V b) {
+    return (V)Bitwise::apply(a != 0, b != 0) & 1;
+  }
+};
+
 struct ComplexProd {
   static constexpr size_t kScalars = 2;
 
@@ -258,7 +288,9 @@ template <class T>
 constexpr DtypePasses integer_passes() {
   using Wrapping = Plain<std::make_unsigned_t<T>>;
   return {
-      {fold<Wrapping, Sum>(), fold<Wrapping, Prod>(), fold<Plain<T>, Min>(), fold<Plain<T>, Max>()},
+      {fold<Wrapping, Sum>(), fold<Wrapping, Prod>(), fold<Plain<T>, Min>(), fold<Plain<T>, Max>(),
+       fold<Wrapping, Logical<BitAnd>>(), fold<Wrapping, Logical<BitOr>>(), fold<Wrapping, Logical<BitXor>>(),
+       fold<Wrapping, BitAnd>(), fold<Wrapping, BitOr>(), fold<Wrapping, BitXor>()},
       nullptr,
       nullptr,
       nullptr};
@@ -272,7 +304,9 @@ constexpr Isa describe_isa(const char* name) {
   return {name,
           {real_passes<Float16>(), real_passes<Bfloat16>(), real_passes<Plain<float>>(),
            real_passes<Plain<double>>(), complex_passes<float>(), complex_passes<double>(),
-           integer_passes<int32_t>(), integer_passes<int64_t>()},
+           integer_passes<int32_t>(), integer_passes<int64_t>(), integer_passes<int8_t>(), integer_passes<int16_t>(),
+ integer_passes<uint8_t>(), integer_passes<uint16_t>(), integer_passes<uint32_t>(), integer_passes<uint64_t>(),
+ kLongDoublePasses, kLongComplexPasses},
           Loop<Bytes, Bytes, Bytes, First>::run,
           {{Blocks<Bfloat16Codes<float>>::describe(), Blocks<Bfloat16Codes<double>>::describe()},
            {Blocks<Int8Codes<float>>::describe(), Blocks<Int8Codes<double>>::describe()}}};

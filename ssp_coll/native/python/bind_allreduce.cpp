@@ -20,13 +20,18 @@ using namespace nb::literals;
 using namespace std::chrono_literals;
 using Visit = Driver::Visit;
 using NodeTuple = std::pair<std::vector<int>, std::vector<int>>;
-using ProgramTuples = std::vector<std::tuple<size_t, size_t, std::vector<NodeTuple>>>;
+using ProgramTuples = std::vector<std::tuple<size_t, size_t, std::vector<NodeTuple>,
+                                             std::optional<ptrdiff_t>, std::optional<uint32_t>>>;
 using GpuTuple = std::optional<std::tuple<int, cuda::Kernels, cuda::GpuDirect, bool>>;
 
 Program to_program(const ProgramTuples& segments) {
   Program program;
-  for (const auto& [start, count, nodes] : segments) {
-    program.push_back({start, count, {}});
+  for (const auto& [start, count, nodes, target, twin] : segments) {
+    program.push_back({start,
+                       count,
+                       {},
+                       static_cast<size_t>(target.value_or(start)),
+                       twin.value_or(program.size())});
     for (const auto& [inputs, readers] : nodes) program.back().nodes.push_back({inputs, readers});
   }
   return program;
@@ -137,6 +142,8 @@ class AllreduceHandle : public ChannelHandle {
   // The result of `call`, of the same kind as its `x`.
   PyObject* collect_like(nb::handle x, nb::object tensor) {
     nb::object result = collect();
+    if (tensor && PyDict_CheckExact(x.ptr()))
+      fast.blocks.leave_out(tensor, allreduce().source_clocks());
     if (tensor) return tensor.release().ptr();
     if (PyArray_CheckExact(x.ptr()) || result.is_none()) return result.release().ptr();
     PyArrayObject* array = as_array(result);
@@ -350,6 +357,8 @@ void bind_allreduce(nb::module_& module) {
       .value("buffer_as_out", Refusal::buffer_as_out);
   using Handle = AllreduceHandle;
   nb::class_<FastArguments>(module, "FastArguments")
+      .def("expect_result", &FastArguments::expect_result, "shape"_a, "in_place_offset"_a)
+      .def("expect_blocks", &FastArguments::expect_blocks, "sent"_a, "received"_a)
       .def_rw("type", &FastArguments::type, nb::for_setter(nb::arg().none()))
       .def_rw("dtype", &FastArguments::dtype, nb::for_setter(nb::arg().none()))
       .def_rw("tensor_views", &FastArguments::tensor_views, nb::for_setter(nb::arg().none()));
@@ -362,6 +371,13 @@ void bind_allreduce(nb::module_& module) {
       .def("collect_at_once", &Handle::collect_at_once)
       .def("begin", &Handle::begin)
       .def("begin_flush", &Handle::begin_flush)
+      .def("flush_after_call",
+           [](Handle& self) {
+             visit(*self.driver, [&](Visit& visit) {
+               if (!visit.engine().halted() && !self.channel->ended())
+                 self.allreduce().flush_after_call();
+             });
+           })
       .def("wait", &Handle::wait)
       .def("test", &Handle::test)
       .def("admit", &Handle::admit)
@@ -377,6 +393,14 @@ void bind_allreduce(nb::module_& module) {
       .def("clock",
            [](Handle& self) {
              return visit(*self.driver, [&](Visit&) { return self.allreduce().clock(); });
+           })
+      .def("set_clock",
+           [](Handle& self, uint64_t clock) {
+             visit(*self.driver, [&](Visit&) { self.allreduce().set_clock(clock); });
+           })
+      .def("source_clocks",
+           [](Handle& self) {
+             return visit(*self.driver, [&](Visit&) { return self.allreduce().source_clocks(); });
            })
       .def("contributors", [](Handle& self) {
         return visit(*self.driver, [&](Visit&) { return self.allreduce().contributors(); });

@@ -17,16 +17,34 @@ void bind_types(nb::module_& module) {
       .value("complex64", Dtype::complex64)
       .value("complex128", Dtype::complex128)
       .value("int32", Dtype::int32)
-      .value("int64", Dtype::int64);
+      .value("int64", Dtype::int64)
+      .value("int8", Dtype::int8)
+      .value("int16", Dtype::int16)
+      .value("uint8", Dtype::uint8)
+      .value("uint16", Dtype::uint16)
+      .value("uint32", Dtype::uint32)
+      .value("uint64", Dtype::uint64)
+      .value("float128", Dtype::float128)
+      .value("complex256", Dtype::complex256);
   module.def("widened", &widened);
   nb::enum_<Op>(module, "Op")
       .value("sum", Op::sum)
       .value("prod", Op::prod)
       .value("min", Op::min)
-      .value("max", Op::max);
+      .value("max", Op::max)
+      .value("land", Op::land)
+      .value("lor", Op::lor)
+      .value("lxor", Op::lxor)
+      .value("band", Op::band)
+      .value("bor", Op::bor)
+      .value("bxor", Op::bxor);
   nb::class_<Spec>(module, "Spec")
       .def(nb::init<Dtype, Op, bool, bool, uint64_t>(), "dtype"_a, "op"_a, "mean"_a, "once"_a,
            "staleness"_a)
+      .def_ro("staleness", &Spec::staleness)
+      .def_rw("fleeting", &Spec::fleeting)
+      .def_rw("pairwise", &Spec::pairwise)
+      .def_rw("largest_block", &Spec::largest_block)
       .def_prop_ro("wire_dtype", &Spec::wire_dtype);
   nb::enum_<cuda::GpuDirect>(module, "GpuDirect")
       .value("auto", cuda::GpuDirect::automatic)

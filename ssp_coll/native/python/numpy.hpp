@@ -7,6 +7,8 @@
 
 #include <algorithm>
 #include <functional>
+#include <numeric>
+#include <vector>
 
 namespace ssp {
 namespace nb = nanobind;
@@ -29,6 +31,10 @@ struct Dims {
 
 inline Dims dims_of(PyArrayObject* array) {
   return {PyArray_DIMS(array), static_cast<size_t>(PyArray_NDIM(array))};
+}
+
+inline npy_intp bytes_in(const std::vector<npy_intp>& shape, npy_intp item_bytes) {
+  return std::accumulate(shape.begin(), shape.end(), item_bytes, std::multiplies<>());
 }
 
 // On `data`, or with memory of its own.
