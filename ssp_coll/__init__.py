@@ -3,6 +3,7 @@
 from ssp_coll._allreduce.request import Request
 from ssp_coll._api.allreduce import WeakAllreduce, flush, flush_all, release, stats, weak_allreduce
 from ssp_coll._api.communicator import Communicator, init
+from ssp_coll._api.everything import flush_everything
 from ssp_coll._api.record import record
 from ssp_coll._api.solvers import converged, reduce_scatter, weak_allgather, weak_exchange
 from ssp_coll._api.table import Table
@@ -45,6 +46,7 @@ __all__ = [
     "converged",
     "flush",
     "flush_all",
+    "flush_everything",
     "init",
     "record",
     "reduce_scatter",

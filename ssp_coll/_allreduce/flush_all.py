@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,26 +25,59 @@ _Kind = _engine.AnswerKind
 
 
 def flush_all(session: Session) -> dict[str, Any]:
-    session.check_open()
-    states = [c for c in session.names.all() if isinstance(c, AllreduceState) and not c.builtin]
-    for state in states:
-        state.check_idle()
-    condition = _FlushAll(session)
+    return flush_groups([session], Condition(f"flush_all(){session.place}"))[0]
+
+
+def flush_groups(
+    sessions: Sequence[Session], beside: Condition, begin_beside: Callable[[], None] = lambda: None
+) -> list[dict[str, Any]]:
+    """A flush_all in each session, all under way at once. The first session is the one to wait in.
+
+    It also waits for the operations of `beside`, which `begin_beside` begins.
+    """
+    held = [_allreduces(session) for session in sessions]
+    condition = _Flushes(sessions, beside)
     try:
-        condition.include(states)
-        with session.hearing_of_all_names():
-            wait(session, condition)
-        if condition.meeting:
-            session.meetings.conclude(FLUSH_ALL)
-        results = {name: request.wait() for name, request in sorted(condition.requests.items())}
+        with ExitStack() as listening:
+            for part, states in zip(condition.parts, held, strict=True):
+                part.include(states)
+                listening.enter_context(part.session.hearing_of_all_names())
+            begin_beside()
+            wait(sessions[0], condition)
+        results = [part.results() for part in condition.parts]
     except BaseException as error:
         for collective in condition.collectives:
             collective.poison(error)
         raise
     finally:
-        session.meetings.withdraw(FLUSH_ALL)
-    session.hand_out_flush_all(results)
+        for part in condition.parts:
+            part.leave()
+    for session, flushed in zip(sessions, results, strict=True):
+        session.hand_out_flush_all(flushed)
     return results
+
+
+def _allreduces(session: Session) -> list[AllreduceState]:
+    session.check_open()
+    states = [c for c in session.names.all() if isinstance(c, AllreduceState) and not c.builtin]
+    for state in states:
+        state.check_idle()
+    return states
+
+
+class _Flushes(Condition):
+    def __init__(self, sessions: Sequence[Session], beside: Condition) -> None:
+        super().__init__(beside.what, beside.collectives, wants_flush=True)
+        self.parts = [_FlushAll(session, self) for session in sessions]
+        self._under_way = list(self.parts)
+
+    def reached(self) -> bool:
+        self._under_way = [part for part in self._under_way if not part.reached()]
+        self.joins = [every_key(part.session.names.mark) for part in self._under_way]
+        return not self._under_way and not self.unfinished()
+
+    def awaited_ranks(self) -> set[int]:
+        return {rank for part in self._under_way for rank in part.awaited_ranks()}
 
 
 @dataclass
@@ -57,63 +91,86 @@ class _Answers:
 
 
 class _FlushAll(Condition):
-    def __init__(self, session: Session) -> None:
-        super().__init__(f"flush_all(){session.place}", wants_flush=True)
-        self.joins = [every_key(session.names.mark)]
-        self.requests: dict[str, Request] = {}
-        self._session = session
+    """One group's part in `whole`."""
+
+    def __init__(self, session: Session, whole: Condition) -> None:
+        super().__init__(whole.what)
+        self.session = session
+        self._whole = whole
+        self._requests: list[tuple[AllreduceState, Request]] = []
         self._rounds: list[tuple[str, int]] = []
-        self.meeting = False
+        self._meeting = False
         """Whether the names are through, and no peer flushed them one by one."""
         self._turned = False
         self._answers = {peer: _Answers() for peer in session.peers}
+        self._outdated: list[AllreduceState] = []
+        """Names that only peers used, and have released. The engine keeps their answers for now."""
 
     def include(self, states: Iterable[AllreduceState]) -> None:
         earlier = len(self._rounds)
         for state in states:
             self._rounds.append((state.key, state.channel.round()))
             self.add(state)
-            self.requests[state.name] = state.start_flush(in_flush_all=True)
-        self._session.driver.announce_flushes(_Kind.flush_all, self._rounds[earlier:])
+            self._whole.add(state)
+            self._requests.append((state, state.start_flush(in_flush_all=True)))
+        self.session.driver.announce_flushes(_Kind.flush_all, self._rounds[earlier:])
+
+    def results(self) -> dict[str, Any]:
+        results = {state.name: request.wait() for state, request in self._requests}
+        for state, _ in self._requests:
+            if not state.claimed and self._was_released(state.key):
+                self._outdate(state)
+        return dict(sorted(results.items()))
+
+    def leave(self) -> None:
+        self.session.meetings.withdraw(FLUSH_ALL)
+        for state in self._outdated:
+            state.release()
 
     def awaited_ranks(self) -> set[int]:
-        return self._session.in_job(self._awaited_peers())
+        return self.session.in_job(self._awaited_peers())
 
     def _awaited_peers(self) -> set[int]:
         if self.unfinished():
             return set()
-        if self.meeting:
-            return self._session.meetings.absent(FLUSH_ALL)
+        if self._meeting:
+            return self.session.meetings.absent(FLUSH_ALL)
         return self._unturned() if self._turned else self._read_answers()
 
     def reached(self) -> bool:
-        session = self._session
+        session = self.session
         # A peer sends its offers before what ends the wait, and after what makes them too late.
         settled = not self.unfinished() and not self._read_answers()
         absent = session.meetings.absent(FLUSH_ALL) if settled else set()
         offers = self._unopened_allreduces()
         kinds = self._kinds() if settled else {}
-        self.meeting = settled and _Kind.flush not in kinds.values()
+        self._meeting = settled and _Kind.flush not in kinds.values()
         owing = self._read_answers() if offers else set()
         if new := {
             key: offer
             for key, peer, offer in offers
-            if self.meeting or peer in owing or offer.arrival < self._answers[peer].last_arrival
+            if self._meeting or peer in owing or offer.arrival < self._answers[peer].last_arrival
         }:
             # A peer that this flush lets through must not find this rank still at the meeting.
             if session.meetings.withdraw(FLUSH_ALL):
                 session.driver.fence()
             if session.driver.unfenced():
                 return False
+            session.root.blocked_threads.retract()  # Opening a large name takes a while.
             with session.names.lock:
+                for key in new:
+                    if (earlier := self._unclaimed(name_of(key))) and earlier.key != key:
+                        self._outdate(earlier)
                 self.include(
                     AllreduceState.adopt(session, key, offer, by_flush_all=True)
                     for key, offer in new.items()
                     if not session.names.get(name_of(key))
                 )
             return False
-        if self.meeting:
+        if self._meeting:
             session.meetings.come(FLUSH_ALL)
+            if not absent:
+                session.meetings.conclude(FLUSH_ALL)
             return not absent
         if settled and not self._turned:
             # A peer that holds other names may not have seen the flush that answered this rank.
@@ -125,19 +182,19 @@ class _FlushAll(Condition):
     def _kinds(self) -> dict[int, _engine.AnswerKind]:
         """How each peer that has flushed a name of this rank's now counts as having done so."""
         return {
-            peer: self._session.driver.answer(*answers.flushed, peer).kind
+            peer: self.session.driver.answer(*answers.flushed, peer).kind
             for peer, answers in self._answers.items()
             if answers.flushed
         }
 
     def _unturned(self) -> set[int]:
         """The peers that may still be at a meeting which will not be held."""
-        ended = self._session.driver.ended()
+        ended = self.session.driver.ended()
         return {peer for peer, kind in self._kinds().items() if kind is _Kind.flush_all} - ended
 
     def _read_answers(self) -> set[int]:
         """Returns the peers that still owe one."""
-        driver, rounds = self._session.driver, self._rounds
+        driver, rounds = self.session.driver, self._rounds
         ended = driver.ended()
         for peer, answers in self._answers.items():
             while answers.count < len(rounds):
@@ -155,14 +212,40 @@ class _FlushAll(Condition):
         return {peer for peer, answers in self._answers.items() if answers.count < len(rounds)}
 
     def _unopened_allreduces(self) -> list[tuple[str, int, _engine.Offer]]:
-        names = self._session.names
         return [
             (key, peer, offer)
-            for key, offers in self._session.driver.unopened_offers().items()
-            if key == names.key_of(name_of(key)) and not names.get(name_of(key))
+            for key, offers in self.session.driver.unopened_offers().items()
+            if key == self._next_key(name_of(key))
             for peer, offer in offers.items()
             if self._may_belong(offer)
         ]
+
+    def _next_key(self, name: str) -> str | None:
+        """The key under which this rank could take the name up."""
+        names = self.session.names
+        if not names.get(name):
+            return names.key_of(name)
+        return names.next_key_of(name) if self._unclaimed(name) else None
+
+    def _unclaimed(self, name: str) -> AllreduceState | None:
+        state = self.session.names.get(name)
+        return state if isinstance(state, AllreduceState) and not state.claimed else None
+
+    def _was_released(self, key: str) -> bool:
+        """Whether a peer released the name before it had answered for all."""
+        for peer, answers in self._answers.items():
+            # No flush has that round, so only a release can answer for it.
+            answer = self.session.driver.answer(key, _engine.FOREVER, peer)
+            if answer.kind is _Kind.release and answer.arrival <= answers.last_arrival:
+                return True
+        return False
+
+    def _outdate(self, state: AllreduceState) -> None:
+        """Kept, the name's next use here would meet a peer's use that is over."""
+        with self.session.names.lock:
+            if self.session.names.get(state.name) is state:
+                self.session.names.remove_for_program(state)
+                self._outdated.append(state)
 
     def _may_belong(self, offer: _engine.Offer) -> bool:
         """Whether a peer's program opened this allreduce before the end of the next meeting."""
@@ -170,5 +253,5 @@ class _FlushAll(Condition):
         return (
             json.loads(offer.signature)["kind"] == "allreduce"
             and not context.get("by_flush_all")
-            and context["flush_alls"] <= self._session.meetings.held(FLUSH_ALL)
+            and context["flush_alls"] <= self.session.meetings.held(FLUSH_ALL)
         )

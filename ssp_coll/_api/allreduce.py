@@ -134,7 +134,8 @@ def release(name: str, *, comm: Communicator | None = None) -> None:
     """
     session = session_of(comm)
     session.check_open()
-    _collective(session, name).release()
+    if not session.names.was_released_for_program(check_name(name)):
+        _collective(session, name).release()
 
 
 class WeakAllreduce(FastCall):

@@ -25,7 +25,9 @@ class Collective:
     """The ranks that a call waits for, if not all."""
 
     def __init__(self, session: Session, name: str, terms: dict[str, Any], builtin: bool) -> None:
-        """`terms` must be equal on all ranks."""
+        """`terms` must be equal on all ranks. The caller holds `session.names.lock`."""
+        if not builtin:  # An offer must not follow this rank's end.
+            session.check_open()
         self.session = session
         self.name = name
         self.builtin = builtin
@@ -123,7 +125,7 @@ class Collective:
                 self.stop_calls()  # Its warning may have been made an error.
             finally:
                 self.channel.release()
-                session.names.remove(self.name)
+                session.names.remove(self)
         self.report()
 
     def _mismatch(self) -> MismatchError:

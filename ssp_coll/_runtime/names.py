@@ -41,10 +41,15 @@ class Names:
         """For the native `weak_allreduce`: a name's last four terms, and then its FastCall."""
         self._open: dict[tuple[str, bool], Collective] = {}
         self._releases: Counter[str] = Counter()
+        self._released_for_program: set[str] = set()
 
     def key_of(self, name: str, *, builtin: bool = False) -> str:
         """What the engine calls the name. A released name comes back under a new key."""
         return f"{_BUILTIN_MARK if builtin else self._releases[name]}{self.mark}:{name}"
+
+    def next_key_of(self, name: str) -> str:
+        """The key that the name will have after its release."""
+        return f"{self._releases[name] + 1}{self.mark}:{name}"
 
     def get(self, name: str, *, builtin: bool = False) -> Collective | None:
         return self._open.get((name, builtin))
@@ -55,11 +60,21 @@ class Names:
 
     def add(self, collective: Collective) -> None:
         self._open[collective.name, collective.builtin] = collective
+        self._released_for_program.discard(collective.name)
 
     def remember_call(self, name: str, terms: tuple[Any, ...], fast_call: object) -> None:
         self.fast_calls[name] = *terms, fast_call
 
-    def remove(self, name: str) -> None:
-        del self._open[name, False]
-        self.fast_calls.pop(name, None)
-        self._releases[name] += 1
+    def remove(self, collective: Collective) -> None:
+        if self.get(name := collective.name) is collective:
+            del self._open[name, False]
+            self.fast_calls.pop(name, None)
+            self._releases[name] += 1
+
+    def remove_for_program(self, collective: Collective) -> None:
+        """The program never opened the name, and so may not know that it has to release it."""
+        self.remove(collective)
+        self._released_for_program.add(collective.name)
+
+    def was_released_for_program(self, name: str) -> bool:
+        return name in self._released_for_program

@@ -30,11 +30,16 @@ def wait(session: Session, condition: Condition) -> None:
 
 def _wait_until_reached(session: Session, condition: Condition, watch: Watch) -> None:
     driver = session.driver
+    awaited: set[int] = set()
     while True:
         news = driver.news()
         unfinished = condition.unfinished()
         if condition.reached():
             break
+        # A note that still named a rank which has come could close a cycle that is none.
+        before, awaited = awaited, condition.awaited_ranks()
+        if before - awaited:
+            session.root.blocked_threads.retract()
         session.check_open()
         if unfinished:
             unfinished.check_usable()

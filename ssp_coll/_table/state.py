@@ -106,6 +106,12 @@ class TableState(Collective):
         said = {rank: text.partition(":") for rank, text in self.channel.remarks().items()}
         return {rank: (theirs, text) for rank, (theirs, _, text) in said.items()}
 
+    def start_flush(self) -> None:
+        """The caller holds the turn, waits for the flush, and poisons the table if it cannot."""
+        self.check_usable()
+        if self.channel.flush("flush:") is _Outcome.halted:
+            self._raise_halt()
+
     def held(self) -> Shard:
         shard = self._shard
         self.check_usable()
@@ -134,12 +140,15 @@ class TableState(Collective):
             # Another thread may have closed the table in mid-call.
             self.check_usable()
             if outcome is _Outcome.halted:
-                self.check_handshake()
-                self.session.check_job()
+                self._raise_halt()
         except BaseException as error:
             self.poison(error)
             raise
         return outcome
+
+    def _raise_halt(self) -> None:
+        self.check_handshake()
+        self.session.check_job()
 
 
 def _check_free(session: Session, name: str) -> None:

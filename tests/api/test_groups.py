@@ -81,6 +81,37 @@ def test_groups_add_no_thread_or_descriptor_and_leave_nothing(comm):
         settle()
 
 
+@everywhere
+def test_one_call_is_the_way_out_at_any_step(comm):
+    stale = {"staleness": 1, "delivery": "once"}
+    with comm.split(0) as grid:
+        row, column = grid.split(comm.rank // 2), grid.split(comm.rank % 2)
+        tables = {
+            group: ssp_coll.Table("visits", 4, 1, "i8", staleness=1, comm=group)
+            for group in (grid, column)
+        }
+        everyone, visits = np.arange(4), dict.fromkeys(tables, 0)
+        for lap in range(6):
+            steps = np.roll([0, 9, 2, 5], lap)
+            got = dict.fromkeys([row, grid, column], 0)
+            for _ in range(steps[comm.rank]):
+                for group in got:
+                    got[group] += total(group, 1, f"lap {lap}", **stale)
+                for table in tables.values():
+                    table.inc(everyone, table.get(everyone) * 0 + 1)
+                    table.clock()
+            rest = ssp_coll.flush_everything(comm=grid)
+            assert list(rest) == [grid, row, column]
+            square = steps.reshape(2, 2)
+            made = {grid: steps, row: square[comm.rank // 2], column: square[:, comm.rank % 2]}
+            for group, counts in made.items():
+                assert got[group] + rest[group][f"lap {lap}"] == counts.sum()
+            for group, table in tables.items():
+                visits[group] += made[group].sum()
+                assert (table.get(everyone) == visits[group]).all()
+            grid.barrier()
+
+
 def make_grid(comm):
     kept["row"], kept["column"] = comm.split(comm.rank // 2), comm.split(comm.rank % 2)
 

@@ -70,6 +70,18 @@ def a_new_name_after_flushes_that_one_rank_missed(comm):
     assert ssp_coll.flush_all()["late"] == 2
 
 
+def a_name_that_each_step_releases(comm):
+    for lap in range(12):
+        steps = [(lap + rank) % 4 for rank in range(3)]
+        for step in range(steps[comm.rank]):
+            add("kept")
+            assert weak_allreduce(1, "brief") == sum(count > step for count in steps)
+            if lap % 2:
+                ssp_coll.flush("brief")
+            ssp_coll.release("brief")
+        ssp_coll.flush_all()
+
+
 def an_unknown_name_is_refused_and_can_then_be_used(comm):
     for _ in range(3):
         with pytest.raises(ssp_coll.UsageError, match="No rank has used"):
@@ -86,6 +98,7 @@ def an_unknown_name_is_refused_and_can_then_be_used(comm):
         a_release_and_a_flush_answer_together,
         a_flush_and_a_release_before_flush_all,
         a_new_name_after_flushes_that_one_rank_missed,
+        a_name_that_each_step_releases,
         an_unknown_name_is_refused_and_can_then_be_used,
     ],
 )

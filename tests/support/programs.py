@@ -124,15 +124,24 @@ class _Writer:
     def finish_epoch(self):
         rng, going = self.rng, self.living
         missed_releases = {}  # by the ranks that have left for flush_all
-        for _ in range(rng.randint(0, 3)):
+        missed_briefs = {}
+        for _ in range(rng.randint(0, 4)):
             going = self.maybe_end(going)
             if len(going) > 1 and rng.random() < 0.3:
                 missed_releases[rng.choice(going)] = []
                 going = [rank for rank in going if rank not in missed_releases]
-            if rng.random() < 0.2:
+            if (choice := rng.random()) < 0.2:
                 released = self.release(going)
                 for missed in missed_releases.values():
                     missed += released
+            elif choice < 0.35 and self.open and len(self.living) == self.size:
+                # The ranks that have left never hear of it from their program.
+                brief = Round("brief", 7, {"staleness": 0, "delivery": "once"}, [0] * self.size)
+                for rank in going:
+                    brief.calls[rank] = 1
+                self.add(going, "call", [brief])
+                self.add(going, "release", [brief])
+                missed_briefs |= {rank: [brief] for rank in missed_releases}
             else:
                 self.call(going, {r.name for missed in missed_releases.values() for r in missed})
 
@@ -140,7 +149,7 @@ class _Writer:
         one_by_one = [rank for rank in going if rounds and rng.random() < 0.35]
         for rank in [*missed_releases, *(rank for rank in going if rank not in one_by_one)]:
             missed = missed_releases.get(rank, [])
-            self.add([rank], "flush_all", rounds + missed)
+            self.add([rank], "flush_all", rounds + missed + missed_briefs.get(rank, []))
             self.add([rank], "release", missed)
         for round in rng.sample(rounds, len(rounds)):
             self.add(one_by_one, "flush", [round])
