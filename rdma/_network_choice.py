@@ -13,8 +13,9 @@ from rdma.verbs import Placement
 
 log = logging.getLogger("ssp_coll.rdma")
 
-# Takes this rank's placement and every rank's partners, and answers as `find_broken_path` does.
-TryPaths = Callable[[Placement | None, Sequence[set[int]]], tuple[int, int, str] | None]
+# Takes this rank's placement, every rank's partners and whether this is the last try. It answers as
+# `find_broken_path` does.
+TryPaths = Callable[[Placement | None, Sequence[set[int]], bool], tuple[int, int, str] | None]
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def choose_network(
     # A slower network that every host is on beats a faster one that leaves some to tcp.
     common = set.intersection(*(set(layers) for layers in offered_link_layers if layers))
     placements = sorted(placements, key=lambda placement: placement.link_layer not in common)
-    failure, last_tried = None, None
+    failure, last_tried, best = None, None, None
     for attempt in itertools.count():
         mine = placements[min(attempt, len(placements) - 1)] if placements else None
         state = str(mine), mine and mine.link_layer, attempt < len(placements)
@@ -50,10 +51,14 @@ def choose_network(
             continue
         last_tried = ports
         partners = find_partners(hosts, link_layers)
-        if not (broken := try_paths(mine, partners) if any(partners) else None):
+        if not (broken := try_paths(mine, partners, False) if any(partners) else None):
             return Network(mine, list(link_layers), failure)
         one, other = (f"{ports[rank]} on {host_names[rank]}" for rank in broken[:2])
         problem = f"{one} does not reach {other} ({broken[2]})"
         log.info("%s", problem)
         failure = failure or problem
+        best = best or (Network(mine, list(link_layers), None), partners)
+    # The brief tries may all have met an outage, or a fabric that is slow to resolve addresses.
+    if best and not try_paths(best[0].placement, best[1], True):
+        return best[0]
     return Network(None, [None] * len(hosts), failure)

@@ -16,7 +16,9 @@ from rdma import _fabric
 from rdma._agreement import RunStep
 from rdma.device_choice import VerbsUnavailable
 
-TIMEOUT = 6.0  # for the transport that is tried; it gives up on a path after half of this
+# For the transport that is tried, which gives up on a path after half of this.
+TIMEOUT = 6.0
+LAST_TIMEOUT = 30.0  # before the job turns to tcp
 _TURN_SECONDS = 0.25
 
 
@@ -46,10 +48,11 @@ def find_broken_path(
     partners: Sequence[set[int]],
     open_transport: Callable[[], _fabric.Transport],
     run_step: RunStep,
+    timeout: float,
 ) -> tuple[int, int, str] | None:
     """Called on every rank, and alike on all: two ranks without a path, and why."""
     with ExitStack() as stack:
-        probe = _Probe(rank, len(partners), partners[rank], open_transport, stack)
+        probe = _Probe(rank, len(partners), partners[rank], open_transport, stack, timeout)
         mail: dict[int, str] = {}
         while True:
             turns = run_step(lambda: probe.take_turn(mail))  # noqa: B023 (called at once)
@@ -72,7 +75,9 @@ class _Probe:
         partners: set[int],
         open_transport: Callable[[], _fabric.Transport],
         stack: ExitStack,
+        timeout: float,
     ) -> None:
+        self._timeout = max(timeout, TIMEOUT)
         self._rank, self._size = rank, size
         self._open_transport, self._stack = open_transport, stack
         self._unheard = set(partners)
@@ -91,12 +96,12 @@ class _Probe:
             if text:
                 self._relays[peer].sendall(zlib.decompress(base64.b85decode(text)))
         outgoing = self._serve(self._router) if self._router else {}
-        if self._unheard and not self._failure and self._seconds_waited > 2 * TIMEOUT:
+        if self._unheard and not self._failure and self._seconds_waited > 2 * self._timeout:
             self._failure = min(self._unheard), "no notice arrived"
         return {"mail": outgoing, "heard_all": not self._unheard, "failure": self._failure}
 
     def _start(self) -> _fabric.Router:
-        router = _fabric.Router(self._rank, self._size, TIMEOUT)
+        router = _fabric.Router(self._rank, self._size, self._timeout)
         self._stack.callback(router.close)
         router.route_over_verbs(self._open_transport(), sorted(self._unheard))
         for peer in self._unheard:

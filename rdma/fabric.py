@@ -179,9 +179,13 @@ class _Setup:
         from rdma import _path_probe
         from rdma._network_choice import choose_network
 
-        def try_paths(placement: Any, partners: Sequence[set[int]]) -> tuple[int, int, str] | None:
-            opener = partial(self._open, placement, min(self._timeout, _path_probe.TIMEOUT))
-            return _path_probe.find_broken_path(self._rank, partners, opener, step)
+        def try_paths(
+            placement: Any, partners: Sequence[set[int]], last: bool
+        ) -> tuple[int, int, str] | None:
+            longest = self._timeout if self._transport == "verbs" else _path_probe.LAST_TIMEOUT
+            timeout = min(self._timeout, longest if last else _path_probe.TIMEOUT)
+            opener = partial(self._open, placement, timeout)
+            return _path_probe.find_broken_path(self._rank, partners, opener, step, timeout)
 
         placements = self._verbs.placements if self._verbs else []
         names = [endpoint.host_name for endpoint in endpoints]

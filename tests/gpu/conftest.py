@@ -30,7 +30,7 @@ def _gpu_with(request, library):
     elif problem := cuda.report()["problem"]:
         lack(f"no GPU: {problem}")
     if not (importlib.util.find_spec(library) or (library, request.param) == ("cupy", "double")):
-        pytest.skip(f"{library} is not installed")
+        lack(f"{library} is not installed")
     return request.param
 
 

@@ -191,13 +191,36 @@ def test_a_folder_with_a_file_for_each_film(tmp_path, folder):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_long_tail_or_a_rare_level_is_no_stray(parse, seed):
+def test_a_long_tail_or_a_rare_level_is_read(parse, seed):
     random = np.random.default_rng(seed)
     plays = np.ceil(random.pareto(1, 2000))
     clicks_and_purchases = random.choice([1, 10], 2000, p=[0.97, 0.03])
     for values in (plays, clicks_and_purchases):
         ids = np.arange(2000)
         assert len(parse(as_parquet(user=ids, item=ids, rating=values)).records) == 2000
+
+
+@pytest.mark.parametrize(
+    ("strays", "expected"),
+    [
+        ([-99], "line 51: the rating -99 is far"),
+        ([11, 804.5, 15], "line 52: the rating 804.5 is far"),
+        ([400, 401, 804.5], "line 53: the rating 804.5 is far from the others, most of which are"),
+        ([99] * 5, "(one of 5 that are)"),
+    ],
+)
+def test_strays_among_the_ratings_are_pointed_out(parse, capsys, strays, expected):
+    ratings = [*[1, 2, 3, 4, 5] * 10, *strays, *[1, 2, 3, 4, 5] * 40]
+    text = "".join(f"{n},1,{rating}\n" for n, rating in enumerate(ratings))
+    assert len(parse(text).records) == len(ratings)
+    assert expected in capsys.readouterr().err
+    parse(CSV)
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("banner", [BANNER.lower(), BANNER.upper(), "\n" + BANNER])
+def test_a_matrix_banner_in_any_case(parse, banner):
+    assert triples(parse(banner + "2 2 1\n2 1 3\n")) == [("2", "1", 3.0)]
 
 
 def short_array():
@@ -242,7 +265,6 @@ REFUSALS = {
     "xlsx": (zipped({"[Content_Types].xml": ""}), "spreadsheet"),
     "netflix row": ("1:\n5,3,2005-01-01\n2:\n6,x,2005-01-01\n", "line 4: the rating 'x'"),
     "total": (CSV + "\nTotal,4761,804.5,\n", "line 9: the rating 804.5 is far from the others"),
-    "code for none": ("1,1,-99\n" + lines("{u},{i},{r}"), "line 1: the rating -99 is far"),
     "total after reviews": (FORMS["reviews"] + "Total,6,80,\n", "line 14: the rating 80 is far"),
     "parquet total": (
         as_parquet(user=[*USERS, 0], item=[*ITEMS, 6], rating=[*RATINGS, 80]),

@@ -23,6 +23,7 @@ def test_latency_costs_no_accuracy(train, movielens, mpi_rmse, staleness, monkey
     monkeypatch.setenv("SSP_LATENCY_MS", "5")
     result = train("-n", 4, *movielens, "--staleness", staleness)
     assert result["test_rmse"] == pytest.approx(mpi_rmse, abs=0.003)
+    assert result["test_rmse"] <= 0.850
 
 
 def test_defaults_beat_a_constant_step_on_movietweetings(train, movietweetings):

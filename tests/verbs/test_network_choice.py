@@ -23,7 +23,7 @@ NICS = {
 }
 
 
-def choose(tmp_path, nics_by_host, reaches):
+def choose(tmp_path, nics_by_host, reaches, recovers=False):
     """Each rank's device, the failure that is reported, and how many networks were tried."""
     for host, names in enumerate(nics_by_host):
         for name in names:
@@ -34,8 +34,10 @@ def choose(tmp_path, nics_by_host, reaches):
         placements = list_placements(VerbsOptions(), Seat(me.rank % 2, 2, ()), tmp_path / str(host))
         tries = []
 
-        def try_paths(placement, partners):
+        def try_paths(placement, partners, last):
             tries.append(devices := me.allgather(placement.rails[0].port.device))
+            if last and recovers:
+                return None
             pairs = ((a, b) for a, others in enumerate(partners) for b in sorted(others))
             return next(
                 ((a, b, "cut") for a, b in pairs if not reaches(devices[a], devices[b])), None
@@ -68,10 +70,15 @@ def test_a_network_that_all_hosts_have_beats_a_faster_one(tmp_path):
     assert choose(tmp_path, nics, lambda a, b: a == b) == (["ib_a"] * 4, None, 1)
 
 
-def test_each_network_is_tried_once_before_all_give_up(tmp_path):
+def test_each_network_is_tried_and_the_best_again_before_all_give_up(tmp_path):
     devices, failure, tries = choose(tmp_path, [["fast", "slow"], ["slow"]], lambda a, b: False)
-    assert (devices, tries) == ([None] * 4, 2)
+    assert (devices, tries) == ([None] * 4, 3)
     assert failure.startswith("fast port 1 on node0 does not reach slow port 1 on node1")
+
+
+def test_a_network_that_answers_only_the_long_try_is_kept(tmp_path):
+    outcome = choose(tmp_path, [["fast", "slow"]] * 2, lambda a, b: False, recovers=True)
+    assert outcome == (["fast"] * 4, None, 3)
 
 
 @settings(derandomize=True, deadline=None, database=None)

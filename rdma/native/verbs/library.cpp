@@ -79,7 +79,7 @@ void throw_failure(const std::string& action, int error, size_t bytes) {
   throw ResourceError(need + " and the memlock limit is " + std::to_string(limit.rlim_cur / 1024) +
                       " KiB; raise it with `ulimit -l unlimited` (memlock in "
                       "/etc/security/limits.conf, --ulimit memlock=-1 for Docker; in Slurm "
-                      "--propagate=NONE, and LimitMEMLOCK for slurmd)");
+                      "LimitMEMLOCK for slurmd, and --propagate=NONE)");
 }
 
 }  // namespace rdma::verbs

@@ -86,7 +86,7 @@ def _check_memlock(*, has_device: bool) -> Finding:
         return Finding("memlock", "ok", f"{amount}; only verbs locks memory", facts=facts)
     fix = (
         "`ulimit -l unlimited`: memlock in /etc/security/limits.conf, --ulimit memlock=-1 for "
-        "Docker; in Slurm --propagate=NONE, and LimitMEMLOCK for slurmd"
+        "Docker; in Slurm LimitMEMLOCK for slurmd, and --propagate=NONE"
     )
     return Finding("memlock", "warning", f"{amount}, and verbs locks every mailbox", fix, facts)
 

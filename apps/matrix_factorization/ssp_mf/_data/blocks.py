@@ -51,7 +51,7 @@ def blocks(stream: IO[bytes]) -> Iterator[Block]:
             text = (start + end).encode().removesuffix(b"\x1a").removesuffix(b"\n") + b"\n"
             if (zero := text.find(0)) >= 0:
                 line += text.count(b"\n", 0, zero)
-                fix = "Give text (plain, gzip or zip), Parquet or SciPy's .npz."
+                fix = "Give UTF-8 text (plain, gzip or zip), Parquet or SciPy's .npz."
                 raise BadFile("it holds binary data", at=f"line {line}", fix=fix)
             if len(end.rpartition("\n")[2]) >= _LONGEST_ROW:
                 line += text.count(b"\n") - 1

@@ -19,7 +19,7 @@ Place = Callable[[int], str]
 
 
 class BadFile(Exception):
-    """Why a file is refused. The caller adds its name."""
+    """Why a file is refused, or doubtful. The caller adds its name."""
 
     def __init__(self, cause: str, *, at: str = "", fix: str = "Correct or remove it.") -> None:
         super().__init__(cause)
@@ -142,36 +142,40 @@ def _number(columns: list[pa.DictionaryArray], out: Indices) -> pa.Array:
     return ids
 
 
-def _refuse_strays(pieces: list[Piece], values: Floats) -> None:
-    """Refuses a few values far from all the rest. A long tail fills the gap, and passes."""
+def _check_strays(pieces: list[Piece], values: Floats, warn: Callable[[BadFile], None]) -> None:
+    """Points out the value farthest from all the rest. Alone and last, it is taken for a total."""
     sample = np.sort(values[:: len(values) // 100_000 + 1])
     if len(sample) < 4:
         return
     low, high = sample[[len(sample) // 20 + 1, -2 - len(sample) // 20]].tolist()
-    width = max(high - low, abs(low), abs(high))
-    outside = np.flatnonzero((values < low - width) | (values > high + width))
-    strays = outside[np.maximum(low - values[outside], values[outside] - high) > 5 * width]
-    if width and len(outside) - 1 <= len(strays) <= max(2, len(values) // 100) and len(strays):
-        index = int(strays[0])
-        for piece in pieces:
-            if index < len(piece.values):
-                raise BadFile(
-                    f"the rating {piece.values[index]:g} is far from the others, most of which are "
-                    f"from {low:g} to {high:g}",
-                    at=piece.place(index),
-                    fix="Remove it if it is a total or stands for no rating, or else correct it.",
-                )
-            index -= len(piece.values)
+    reach = 5 * max(high - low, abs(low), abs(high))
+    strays = np.flatnonzero((values < low - reach) | (values > high + reach))
+    if not (reach and len(strays)):
+        return
+    index = int(strays[np.abs(values[strays]).argmax()])
+    is_total = strays.tolist() == [len(values) - 1]
+    cause = f"the rating {values[index]:g} is far from the others, most of which are "
+    cause += f"from {low:g} to {high:g}"
+    if len(strays) > 1:
+        cause += f" (one of {len(strays):,} that are)"
+    for piece in pieces:
+        if index < len(piece.values):
+            break
+        index -= len(piece.values)
+    fix = "Remove it if it is a total or stands for no rating"
+    if is_total:
+        raise BadFile(cause, at=piece.place(index), fix=f"{fix}, or else move it off the last row.")
+    warn(BadFile(cause, at=piece.place(index), fix=f"{fix}."))
 
 
-def join(source: Iterable[Piece]) -> Ratings:
+def join(source: Iterable[Piece], warn: Callable[[BadFile], None]) -> Ratings:
     """All rows of the pieces, in their order."""
     pieces = [piece for piece in source if len(piece.values)]
     if not pieces:
         raise BadFile("it holds no ratings", fix="Give a file with rows of user, item and rating.")
     records = np.empty(sum(len(piece.values) for piece in pieces), RECORD)
     np.concatenate([piece.values for piece in pieces], out=records["value"])
-    _refuse_strays(pieces, records["value"])
+    _check_strays(pieces, records["value"], warn)
     user_ids = _number([piece.users for piece in pieces], records["user"])
     item_ids = _number([piece.items for piece in pieces], records["item"])
     pieces.clear()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import re
+import sys
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -135,11 +136,17 @@ def _pieces(path: Path, wanted: Wanted) -> Iterator[Piece]:
 
 def read(path: Path, wanted: Wanted) -> Ratings:
     """Every row of the file in its order, or a `UsageError` with the place and the cause."""
+
+    def placed(error: BadFile) -> str:
+        return f"{path}, {error.at}: {error}" if error.at else f"{path}: {error}"
+
+    def warn(doubt: BadFile) -> None:
+        print(f"Warning: {placed(doubt)}. {doubt.fix}", file=sys.stderr)
+
     try:
-        return join(_pieces(path, wanted))
+        return join(_pieces(path, wanted), warn)
     except BadFile as error:
-        place = f"{path}, {error.at}" if error.at else path
-        raise UsageError(f"{place}: {error}", code="E108", fix=error.fix) from None
+        raise UsageError(placed(error), code="E108", fix=error.fix) from None
     except _DAMAGE as error:
         cause = " ".join(str(getattr(error, "strerror", None) or error).split())
         raise UsageError(

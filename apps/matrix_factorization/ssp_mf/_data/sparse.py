@@ -56,7 +56,8 @@ def read_matrix_market(first: Block, rest: Iterable[Block]) -> Iterator[Piece]:
     from scipy import io as scipy_io
     from scipy import sparse
 
-    height, width, declared, form, field, symmetry = scipy_io.mminfo(io.BytesIO(first.text))
+    head = first.text.lstrip().lower().replace(b"%%matrixmarket", b"%%MatrixMarket", 1)
+    height, width, declared, form, field, symmetry = scipy_io.mminfo(io.BytesIO(head))
     if form != "coordinate" or field in ("pattern", "complex") or symmetry not in _MIRRORS:
         raise BadFile(
             f"the kind '{form} {field} {symmetry}' does not list ratings",
