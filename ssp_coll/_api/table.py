@@ -9,6 +9,7 @@ from typing import Any
 from ssp_coll._api.communicator import Communicator, session_of
 from ssp_coll._arrays.views import Array
 from ssp_coll._common.checks import check_integer, check_name
+from ssp_coll._errors import UsageError
 from ssp_coll._runtime.observer import timed
 from ssp_coll._runtime.stats import Stats
 from ssp_coll._table import arguments
@@ -57,6 +58,11 @@ class Table:
         if cache_bytes is None:
             cache_bytes = _DEFAULT_CACHE_BYTES
         cache_bytes = check_integer("cache_bytes", cache_bytes, 0, 2**63)
+        if init is not None and not callable(init):
+            raise UsageError(
+                f"init must be a function of row ids, not a {type(init).__name__}",
+                fix="For an array of first values, pass init=lambda ids: values[ids].",
+            )
         self._state = TableState.open(session_of(comm), name, self._form, init, cache_bytes)
 
     @timed

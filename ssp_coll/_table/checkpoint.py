@@ -11,24 +11,47 @@ import os
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing
-from typing import Any
+from typing import Any, Protocol
 
+from ssp_coll._arrays.views import Array
 from ssp_coll._common.wording import list_ranks
 from ssp_coll._errors import SspError, UsageError
 from ssp_coll._table import file
-from ssp_coll._table.arguments import widen
-from ssp_coll._table.state import TableState
+from ssp_coll._table.arguments import Form, widen
 
 _LONGEST_SILENCE_SECONDS = 1.0
 _MAX_REASON_LENGTH = 1000
 # The first word of a remark.
-_BUSY, _DONE, _REFUSED, _BROKEN = "busy", "done", "refused", "broken"
+_BUSY, _DONE, _REFUSED, _BROKEN, _AGAIN = "busy", "done", "refused", "broken", "again"
 
 _Steps = Generator[bool, None, None]
 """The file's work. After each bounded step it says whether the table has been changed."""
 
 
-def save(state: TableState, path: Any) -> None:
+class Ranks(Protocol):
+    rank: int
+
+    @property
+    def timeout(self) -> float: ...
+    def who(self, rank: int) -> str: ...
+
+
+class State(Protocol):
+    """A `TableState`, or a table that outlasts losses."""
+
+    form: Form
+    label: str
+    rebuilds: int | None
+
+    @property
+    def session(self) -> Ranks: ...
+    def get(self, ids: Array, out: Array, *, bulk: bool) -> None: ...
+    def assign(self, ids: Array, values: Array) -> None: ...
+    def flush(self, what: str, remark: str = "") -> dict[int, tuple[str, str]]: ...
+    def poison(self, cause: BaseException) -> None: ...
+
+
+def save(state: State, path: Any) -> None:
     def steps(path: str) -> _Steps:
         with closing(file.write(path, state.form)) as chunks:
             for ids, rows in chunks:
@@ -38,7 +61,7 @@ def save(state: TableState, path: Any) -> None:
     _run(state, "save", path, steps)
 
 
-def load(state: TableState, path: Any) -> None:
+def load(state: State, path: Any) -> None:
     def steps(path: str) -> _Steps:
         with file.open_to_read(path) as opened:
             # There is no room for a second copy, so the file is first read only to check it.
@@ -51,23 +74,24 @@ def load(state: TableState, path: Any) -> None:
     _run(state, "load", path, steps)
 
 
-def _run(state: TableState, what: str, given: Any, steps: Callable[[str], _Steps]) -> None:
+def _run(state: State, what: str, given: Any, steps: Callable[[str], _Steps]) -> None:
     path = _check_path(given)
-    worker = _meet(state, what, path)
-    try:
-        if worker == state.session.rank:
-            remark = _work(state, what, steps(path))
-            state.flush(what, remark)
-        else:
-            remark = _BUSY
-            while remark == _BUSY:
-                said = state.flush(what)
-                remark = said[worker][1] if worker in said else f"{_BROKEN} the rank gave up"
-    except BaseException as error:
-        state.poison(error)
-        raise
+    verdict, attempts = _AGAIN, 0
+    while verdict == _AGAIN:
+        attempts += 1
+        worker = _meet(state, what, path)
+        try:
+            if worker == state.session.rank:
+                remark = _lead(state, what, steps(path))
+            else:
+                remark = _follow(state, what, worker)
+        except BaseException as error:
+            state.poison(error)
+            raise
+        verdict, _, reason = remark.partition(" ")
 
-    verdict, _, reason = remark.partition(" ")
+    if verdict == _REFUSED and what == "load" and attempts > 1:
+        verdict, reason = _BROKEN, f"{reason}, after an earlier attempt was cut short"
     message = f"Cannot {what} table {state.label} with {path!r} on {state.session.who(worker)}: "
     if verdict == _REFUSED:
         fix = "Check the path, its permissions and the free space." if what == "save" else ""
@@ -77,6 +101,27 @@ def _run(state: TableState, what: str, given: Any, steps: Callable[[str], _Steps
         failure = SspError(message + reason, code="E108", ranks=[worker], fix=fix)
         state.poison(failure)
         raise failure
+
+
+def _lead(state: State, what: str, steps: _Steps) -> str:
+    rebuilds = state.rebuilds
+    remark = _work(state, what, steps)
+    if what == "load" and rebuilds is not None:
+        state.flush(what, _BUSY)
+        if state.rebuilds != rebuilds:  # That drops the rows that are on their way.
+            remark = _AGAIN
+    state.flush(what, remark)
+    return remark
+
+
+def _follow(state: State, what: str, worker: int) -> str:
+    remark = _BUSY
+    while remark == _BUSY:
+        said = state.flush(what)
+        if worker not in said:
+            return f"{_BROKEN} the rank gave up" if state.rebuilds is None else _AGAIN
+        remark = said[worker][1]
+    return remark
 
 
 def _check_path(given: Any) -> str:
@@ -90,7 +135,7 @@ def _check_path(given: Any) -> str:
     return path
 
 
-def _meet(state: TableState, what: str, path: str) -> int:
+def _meet(state: State, what: str, path: str) -> int:
     """Flushes, and returns the rank that will do the work."""
     said = state.flush(what, hashlib.sha256(os.fsencode(path)).hexdigest())
     own = said[state.session.rank]
@@ -106,7 +151,7 @@ def _meet(state: TableState, what: str, path: str) -> int:
     return min(said)
 
 
-def _work(state: TableState, what: str, steps: _Steps) -> str:
+def _work(state: State, what: str, steps: _Steps) -> str:
     """Returns the last remark. Those on the way show the peers progress, so none times out."""
     silence = min(_LONGEST_SILENCE_SECONDS, state.session.timeout / 8)
     spoke = time.monotonic()

@@ -22,12 +22,15 @@ from ssp_coll._table.shard import Shard
 _Outcome = _engine.TableOutcome
 
 
-class _Turn:
+class Turn:
     """Held for the length of a call, since a table has one unfinished call at a time."""
 
     def __init__(self, label: str) -> None:
         self._label = label
         self._lock = threading.Lock()
+
+    def is_taken(self) -> bool:
+        return self._lock.locked()
 
     def __enter__(self) -> None:
         if not self._lock.acquire(blocking=False):
@@ -44,14 +47,16 @@ class _Turn:
 class TableState(Collective):
     channel: _engine.Table
     algorithm = "table"
+    rebuilds: int | None = None
+    """How often the table has moved to new ranks, if it can."""
 
     def __init__(
-        self, session: Session, name: str, form: Form, shard: Shard, cache_bytes: int
+        self, session: Session, name: str, form: Form, shard: Shard, cache_bytes: int, **terms: Any
     ) -> None:
-        """The caller holds `session.names.lock`."""
-        super().__init__(session, name, {"kind": "table", **form._asdict()}, builtin=False)
+        """The caller holds `session.names.lock`. The ranks must also agree on `terms`."""
+        super().__init__(session, name, {"kind": "table", **form._asdict(), **terms}, builtin=False)
         self.form = form
-        self.turn = _Turn(self.label)
+        self.turn = Turn(self.label)
         self._shard: Shard | None = shard
         self.channel = _engine.Table(
             session.driver, self.identity(), shard.native, form.staleness, cache_bytes
@@ -67,15 +72,10 @@ class TableState(Collective):
         init: Callable[[Any], Any] | None,
         cache_bytes: int,
     ) -> TableState:
-        if init is not None and not callable(init):
-            raise UsageError(
-                f"init must be a function of row ids, not a {type(init).__name__}",
-                fix="For an array of first values, pass init=lambda ids: values[ids].",
-            )
         _check_free(session, name)
         with fabric_errors(session.rank):
             # Peers hear of the table only once it is filled, so a failing `init` sends nothing.
-            shard = Shard(form, session.rank, session.size)
+            shard = Shard.of_zeros(form, session.rank, session.size)
             if init is not None:
                 shard.fill(init)
             with session.names.lock:

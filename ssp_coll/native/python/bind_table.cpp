@@ -1,5 +1,6 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
 #include <algorithm>
@@ -19,6 +20,7 @@ using Visit = Driver::Visit;
 struct ShardHandle {
   ShardHandle(uint64_t rows, size_t cols, Dtype dtype, int rank, uint32_t ranks)
       : shard(std::make_shared<Shard>(table::Shape{rows, cols, dtype, ranks}, rank)) {}
+  explicit ShardHandle(std::shared_ptr<Shard> shard) : shard(std::move(shard)) {}
 
   void list_rows(uint64_t first, size_t count, uintptr_t out) const {
     for (size_t at = 0; at < count; ++at) {
@@ -42,7 +44,7 @@ struct ShardHandle {
   std::shared_ptr<Shard> shard;
 };
 
-// To be read once the table has been closed, and no call is under way.
+// To be read once the table has been salvaged.
 struct LeftoversHandle {
   template <class T>
   static auto view(const std::vector<T>& values) {
@@ -52,6 +54,9 @@ struct LeftoversHandle {
   auto labels() const { return view(kept->labels); }
   auto deltas() const { return view(kept->deltas); }
   auto consumed() const { return view(kept->consumed); }
+  std::optional<ShardHandle> shard() const {
+    return kept->shard ? std::optional(ShardHandle(kept->shard)) : std::nullopt;
+  }
 
   std::shared_ptr<table::Leftovers> kept = std::make_shared<table::Leftovers>();
 };
@@ -109,6 +114,10 @@ class TableHandle : public ChannelHandle {
     visit(*driver, [&](Visit&) { table().keep_leftovers(handle.kept); });
   }
 
+  void salvage() {
+    visit(*driver, [&](Visit&) { table().salvage(); });
+  }
+
   // For an inc that came too late to be begun.
   void leave_over(uintptr_t rows, size_t count, uintptr_t deltas) {
     visit(*driver, [&](Visit&) {
@@ -150,6 +159,7 @@ void bind_table(nb::module_& module) {
       .def("bytes", &ShardHandle::bytes, nb::rv_policy::reference_internal);
   nb::class_<LeftoversHandle>(module, "Leftovers")
       .def(nb::init<>())
+      .def("shard", &LeftoversHandle::shard)
       .def("labels", &LeftoversHandle::labels, nb::rv_policy::reference_internal)
       .def("deltas", &LeftoversHandle::deltas, nb::rv_policy::reference_internal)
       .def("consumed", &LeftoversHandle::consumed, nb::rv_policy::reference_internal);
@@ -161,6 +171,7 @@ void bind_table(nb::module_& module) {
       .def("flush", &TableHandle::flush)
       .def("remarks", &TableHandle::remarks)
       .def("keep_leftovers", &TableHandle::keep_leftovers)
+      .def("salvage", &TableHandle::salvage)
       .def("leave_over", &TableHandle::leave_over)
       .def("abandon", &TableHandle::abandon);
 }

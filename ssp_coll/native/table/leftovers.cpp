@@ -1,4 +1,5 @@
 // An increment is in one of four places: the caller's array, a pending sum, an outbox or a shard.
+#include "ssp_coll/native/engine/engine.hpp"
 #include "ssp_coll/native/table/table.hpp"
 
 namespace ssp::table {
@@ -20,7 +21,10 @@ void Table::leave_rest_of_call_over() {
   leave(work_.split, call_.count - work_.split);
 }
 
-void Table::leave_unconfirmed_over() {
+void Table::salvage() {
+  if (!leftovers_ || !leftovers_->consumed.empty()) return;
+  abandon();
+  if (engine_.halted()) leftovers_->shard = owner_->shard();
   pending_->reach(position_);
   for (int rank = 0; rank < size_; ++rank) {
     leftovers_->consumed.push_back(peers_[rank].consumed);

@@ -4,7 +4,7 @@
 #include <limits>
 #include <vector>
 
-#include "ssp_coll/native/table/shape.hpp"
+#include "ssp_coll/native/table/shard.hpp"
 
 namespace ssp::table {
 
@@ -28,6 +28,8 @@ struct Leftovers {
   std::vector<std::byte> deltas;
   // How many of each rank's messages are in this rank's shard.
   std::vector<uint64_t> consumed;
+  // Null if the table was closed because every rank had released it.
+  std::shared_ptr<Shard> shard;
 };
 
 }  // namespace ssp::table

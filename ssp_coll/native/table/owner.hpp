@@ -17,6 +17,7 @@ class Owner {
  public:
   explicit Owner(std::shared_ptr<Shard>);
 
+  const std::shared_ptr<Shard>& shard() const { return shard_; }
   std::byte* row(uint64_t index) const { return first_row_ + index * row_bytes_; }
   [[gnu::always_inline]] void prefetch(uint64_t index) const {
     prefetch_row(row(index), row_bytes_);

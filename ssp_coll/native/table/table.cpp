@@ -34,7 +34,7 @@ Table::Table(Group& group, Identity identity, std::shared_ptr<Shard> shard, uint
 
 // The rows go now, even if Python keeps the closed table.
 void Table::close() {
-  if (leftovers_ && owner_) leave_unconfirmed_over();
+  salvage();
   Channel::close();
   abandon();
   owner_.reset();

@@ -43,9 +43,11 @@ class Table final : public Channel {
   // What the ranks that were in the last flush said there.
   const std::map<int, std::string>& remarks() const { return remarks_; }
 
-  // From now on, increments that would be dropped go there. It is complete after `close`.
+  // From now on, increments that would be dropped go there. `salvage` completes it.
   void keep_leftovers(std::shared_ptr<Leftovers> leftovers) { leftovers_ = std::move(leftovers); }
   void leave_over(const uint64_t* rows, size_t count, const std::byte* deltas);
+  // Only once nothing moves any more: the engine has halted, or the table is being closed.
+  void salvage();
 
   void close() override;
   bool finished() const override { return call_.kind == Call::Kind::none; }
@@ -112,7 +114,6 @@ class Table final : public Channel {
   void deliver(size_t place, uint64_t row, const std::byte* value);
 
   void leave_rest_of_call_over();
-  void leave_unconfirmed_over();
 
   void allocate_mailboxes();
   void consume(int peer, const Message&);
