@@ -17,7 +17,7 @@ MODES = {
     "s=0": {},
     "s=8": {"staleness": 8},
     "s=8,no-lead": {"staleness": 8, "lead": False},
-    "s=8,beta1=.5": {"staleness": 8, "betas": (0.5, 0.999)},
+    "s=8,betas": {"staleness": 8, "betas": (0.6, 0.9)},
 }
 
 
@@ -67,7 +67,7 @@ class CharacterModel(nn.Module):
 class Transformer:
     """AdamW on the characters of Python's help topics. The score is the held-out loss."""
 
-    MODES = "ddp", "s=8x2", "s=8,beta1=.5x2"
+    MODES = "ddp", "s=8x2", "s=8,betasx3"
     LENGTH, STEPS = 16, 400
 
     def __init__(self):

@@ -152,6 +152,13 @@ class Communicator:
         else:
             shutdown.close_group(self._session, failure)
 
+    def _end(self) -> None:
+        """As a group's `close`, without its wait."""
+        for comm in self._family():
+            FAST_CALLS.pop(comm, None)
+            if comm._session.begin_closing():
+                shutdown.announce_end(comm._session)
+
     def _counters(self) -> dict[str, int]:
         return self._session.driver.counters()
 
@@ -204,6 +211,11 @@ def init(
             _default = comm
             FAST_CALLS[None] = FAST_CALLS[comm]
     return comm
+
+
+def joined_world() -> Communicator | None:
+    """What `init()` would return, if it need not join for that."""
+    return _world if _world and not _world._session.closed else None
 
 
 def communicator_of(comm: Communicator | None) -> Communicator:

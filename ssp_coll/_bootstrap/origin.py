@@ -7,6 +7,8 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from ssp_coll._bootstrap import launcher_log, mpi
@@ -215,6 +217,33 @@ class _OwnMpiexec(_Mpiexec):
 _BY_PRECEDENCE: tuple[type[Origin], ...] = (_ByHand, _Torchrun, _SspRun, _OwnMpiexec, _Srun)
 
 
+class _Given(Origin):
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        super().__init__(os.environ)
+        self._rendezvous = rendezvous
+
+    def size(self) -> int:
+        return self._rendezvous.size
+
+    def rendezvous(self, generation: int, timeout: float) -> Rendezvous:
+        return self._rendezvous
+
+
+_given: ContextVar[Origin | None] = ContextVar("given", default=None)
+
+
+@contextmanager
+def falling_back_on(rendezvous: Rendezvous) -> Iterator[None]:
+    """Meanwhile a job meets there, unless a launcher has started just that many ranks."""
+    launcher = find(os.environ)
+    launched = type(launcher) in _BY_PRECEDENCE and launcher.size() == rendezvous.size
+    token = _given.set(launcher if launched else _Given(rendezvous))
+    try:
+        yield
+    finally:
+        _given.reset(token)
+
+
 def in_slurm_step(environ: Mapping[str, str]) -> bool:
     """Whether srun started this process. A batch script has SLURM_PROCID too, but no step."""
     step = environ.get("SLURM_STEP_ID", "")
@@ -223,6 +252,8 @@ def in_slurm_step(environ: Mapping[str, str]) -> bool:
 
 def find(environ: Mapping[str, str]) -> Origin:
     """The innermost launcher: the one whose variables the fewest ancestors share."""
+    if given := _given.get():
+        return given
     found = [origin for kind in _BY_PRECEDENCE if (origin := kind(environ)).present()]
     # In a step, these variables are those of srun's own PMI.
     if not found and not in_slurm_step(environ) and (mpiexec := _Mpiexec(environ)).present():

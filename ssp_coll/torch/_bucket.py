@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -18,8 +19,9 @@ from ssp_coll._errors import UsageError
 from ssp_coll._runtime.stats import Stats
 from ssp_coll.torch._tensors import partition
 
-_BUCKET_BYTES = 16 << 20
+_BUCKET_BYTES = 8 << 20
 _BUCKETS_IN_TRANSIT = 2  # Each needs an array for its result.
+_CHUNK = 1 << 16
 
 # The dtype in which the update of a parameter is averaged. In 16 bits, one rank's share of a small
 # update would often round to nothing.
@@ -108,14 +110,15 @@ class Bucket:
         if self._remainder is not None:
             self._remainder.zero_()
 
-    def start(self) -> Request:
+    def start(self, room: Room) -> Request:
         """Takes the update and the lead out of the parameters, and begins to sum the update."""
         buffer = self.remember()
         self.forget_values()
-        update = self._read(torch.empty_like(buffer)).sub_(buffer)
+        update = self._read(room.like(buffer)).sub_(buffer)
         if self._lead is not None:
-            buffer -= self._lead
-            self._lead.add_(update, alpha=1 - 1 / self._ranks)
+            for lead, values, own in _chunks(self._lead, buffer, update):
+                values.sub_(lead)
+                lead.add_(own, alpha=1 - 1 / self._ranks)
         self._write(buffer)
         return self.allreduce.start(buffer.copy_(update), out=update)
 
@@ -124,14 +127,16 @@ class Bucket:
         if self._lead is not None:
             # Fading like this, the lead holds about as many updates as the peers are late.
             lag = self.allreduce.stats().last_staleness
-            average += self._lead.mul_(lag / (lag + 1))
+            for lead, change in _chunks(self._lead, average):
+                change.add_(lead.mul_(lag / (lag + 1)))
         self._add(average)
 
     def settle(self, flushed: torch.Tensor) -> None:
         """Puts the last updates of a round in the place of the lead."""
         average = flushed.div_(self._ranks)
         if self._lead is not None:
-            average -= self._lead
+            for lead, change in _chunks(self._lead, average):
+                change.sub_(lead)
             self._lead.zero_()
         self._add(average)
 
@@ -176,13 +181,29 @@ class Bucket:
         return [piece.view_as(p) for piece, p in zip(pieces, self.parameters, strict=True)]
 
 
-def exchange(buckets: Sequence[Bucket]) -> None:
+class Room:
+    """Host memory for one bucket at a time. Taken anew at each step, it would fragment the heap."""
+
+    def __init__(self) -> None:
+        self._bytes = torch.empty(_BUCKET_BYTES, dtype=torch.uint8, device="cpu")
+
+    def like(self, flat: torch.Tensor) -> torch.Tensor:
+        if flat.is_cuda or flat.nbytes > len(self._bytes):
+            return torch.empty_like(flat)
+        return self._bytes[: flat.nbytes].view(flat.dtype)
+
+
+def make_rooms() -> list[Room]:
+    return [Room() for _ in range(_BUCKETS_IN_TRANSIT)]
+
+
+def exchange(buckets: Sequence[Bucket], rooms: Sequence[Room]) -> None:
     """Replaces each bucket's own update with the average that has arrived."""
     in_transit: deque[tuple[Bucket, Request]] = deque()
-    for bucket in buckets:
-        if len(in_transit) == _BUCKETS_IN_TRANSIT:
+    for bucket, room in zip(buckets, cycle(rooms)):
+        if len(in_transit) == len(rooms):
             Bucket.finish(*in_transit.popleft())
-        in_transit.append((bucket, bucket.start()))
+        in_transit.append((bucket, bucket.start(room)))
     while in_transit:
         Bucket.finish(*in_transit.popleft())
 
@@ -206,6 +227,13 @@ def level(buckets: Sequence[Bucket], is_root: bool) -> None:
     if not is_root:
         for bucket in buckets:
             bucket.take_values(flushed[bucket.name])
+
+
+def _chunks(*flats: torch.Tensor) -> Iterable[tuple[torch.Tensor, ...]]:
+    """On the host, arithmetic between two dtypes first makes whole copies in the wider one."""
+    if flats[0].is_cuda:
+        return [flats]
+    return zip(*(flat.split(_CHUNK) for flat in flats), strict=True)
 
 
 def _forms(parameters: list[torch.Tensor]) -> list[tuple[Any, ...]]:

@@ -17,8 +17,9 @@ from ssp_coll._common.wording import list_ranks
 from ssp_coll._errors import MismatchError, UsageError
 from ssp_coll._runtime.session import Session
 from ssp_coll._runtime.stats import Stats
-from ssp_coll.torch._bucket import Bucket, bucket_contents, exchange, flush, level
+from ssp_coll.torch._bucket import Bucket, bucket_contents, exchange, flush, level, make_rooms
 from ssp_coll.torch._checks import check_parameter, is_trained
+from ssp_coll.torch._ddp import Takeover
 from ssp_coll.torch._pace import Pace
 from ssp_coll.torch._scaler import unscale
 from ssp_coll.torch._tensors import copy_from, partition
@@ -33,7 +34,8 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     A step holds the other ranks' updates up to at least `staleness` steps ago, and each update
     arrives exactly once. Every rank makes its wrappers in the same order, and starts from rank 0's
-    parameters. Call `flush` at the end of training.
+    parameters. Call `flush` at the end of training. Until `close`, a `DistributedDataParallel`
+    around the same parameters sends nothing.
 
     Args:
         optimizer: Any `torch.optim` optimizer, made once the model has its device and dtype.
@@ -43,13 +45,13 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         lead: Whether this rank's recent updates stand in for its peers' late ones, until those
             arrive. It keeps training stable above staleness 0, and a flush leaves no trace of it.
         buffers: A module, usually the model, whose dense buffers are levelled like the parameters:
-            at the start and by each flush.
+            at the start and by each flush. By default, those that DDP would have broadcast.
         local_steps: Exchange after every so many steps.
         local_seconds: Exchange by the clock instead, so that faster ranks take more steps.
 
     Raises:
         UsageError: An argument is invalid, or a parameter is lazy, sparse, sharded, or of a device
-            or dtype that cannot be averaged.
+            or dtype that cannot be averaged, or belongs to a DDP that cannot be taken over.
         MismatchError: The ranks' parameters differ in number, shape, dtype or `requires_grad`,
             their buffers differ, or only some ranks take local steps.
         SspError: A rank was lost or a wait timed out; see `ssp_coll.weak_allreduce`.
@@ -92,6 +94,7 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._comm = communicator_of(comm)
         self._session = session = self._comm._session
         session.check_open()
+        self._takeover = Takeover(self._parameters(), self._comm.size)
         self._options: dict[str, Any] = {
             "staleness": staleness,
             "algorithm": algorithm,
@@ -102,6 +105,7 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._known: set[torch.Tensor] = set()
         self._averaged: set[torch.Tensor] = set()
         self._buckets: list[Bucket] = []
+        self._rooms = make_rooms()
         self._closed = False
         self._check_same_on_all_ranks(
             (self._pace.defers, buffers is None, [(b.shape, b.dtype) for b in self._buffers()]),
@@ -110,6 +114,7 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         )
         self._adopt_parameters()
         self._level_buffers(0)
+        self._takeover.begin()
         self._stop_listening = session.listen_to_flush_all(self._end_round)
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
@@ -152,6 +157,8 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self.flush()
         self._closed = True
         self._stop_listening()
+        self._takeover.end()
+        self._rooms.clear()
         while self._buckets:
             self._buckets.pop().allreduce.close()
 
@@ -228,21 +235,29 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     # The compiler cannot trace calls into the engine.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
+        self._before_local_step()
+        with torch.no_grad():
+            finite = unscale(self, self._parameters())
+        loss = self.optimizer.step(*([closure] if closure else []), **kwargs) if finite else None
+        self._after_local_step()
+        return loss
+
+    def _before_local_step(self) -> None:
         self._adopt_parameters()
+        self._takeover.check_nothing_is_left_out()
         with torch.no_grad():
             for bucket in self._buckets:
                 if not self._pace.unsent_steps:  # It may hold values from a step that raised.
                     bucket.forget_values()
                 bucket.remember()
-            finite = unscale(self, self._parameters())
-        loss = self.optimizer.step(*([closure] if closure else []), **kwargs) if finite else None
+
+    def _after_local_step(self) -> None:
         with torch.no_grad():
-            self._pace.after_step(lambda: exchange(self._buckets))
-        return loss
+            self._pace.after_step(lambda: exchange(self._buckets, self._rooms))
 
     def _buffers(self) -> list[torch.Tensor]:
         """Looked up each time, since a module may replace a buffer."""
-        buffers = () if self._module is None else self._module.buffers()
+        buffers = self._takeover.buffers() if self._module is None else self._module.buffers()
         return [buffer for buffer in buffers if buffer.layout == torch.strided]
 
     def _parameters(self) -> list[torch.Tensor]:
@@ -260,6 +275,7 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         for parameter in new + trained:
             check_parameter(parameter)
         if new:
+            self._takeover.include(new)
             self._check_same_on_all_ranks(
                 [(tuple(p.shape), p.dtype, is_trained(p)) for p in new],
                 "The optimizer's parameters on {} differ from rank 0's in number, order, shape, "
@@ -285,8 +301,8 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             raise MismatchError(message.format(list_ranks(odd)), ranks=[0, *odd], fix=fix)
 
     def _level_buffers(self, root: int) -> None:
-        if self._module is not None:
-            copy_from(root, self._buffers(), self._comm)
+        if (buffers := self._buffers()) or self._module is not None:
+            copy_from(root, buffers, self._comm)
 
     def _end_round(self, flushed: dict[str, Any]) -> None:
         """Takes this optimizer's buckets out of `flushed`."""
@@ -295,7 +311,7 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             if self._pace.defers:
                 # Unsent steps get a round of their own, since flush_all gives no earlier notice.
                 if self._pace.unsent_steps:
-                    exchange(self._buckets)
+                    exchange(self._buckets, self._rooms)
                 self._pace.restart()
                 for name, rest in flush(self._buckets).items():
                     flushed[name] += rest

@@ -1,8 +1,18 @@
 """A small model, its data, and comparisons between ranks."""
 
+from functools import cache
+
 import torch
+import torch.distributed as dist
 
 TRUTH = torch.linspace(-1, 1, 8)
+
+
+@cache
+def gloo():
+    """A group of all ranks to compare with. From now on the default group is the backend's."""
+    dist.init_process_group("ssp")
+    return dist.new_group(backend="gloo")
 
 
 def make_model(seed):
@@ -35,3 +45,25 @@ def assert_level(comm, parameters):
 
 def assert_close(parameters, expected):
     torch.testing.assert_close(list(parameters), list(expected), rtol=1e-5, atol=1e-6)
+
+
+def stock_ddp_losses(group, **options):
+    """AdamW, clipping, BatchNorm and a DistributedSampler, with nothing of this library's."""
+    torch.manual_seed(0)
+    x = torch.randn(192, 8)
+    data = torch.utils.data.TensorDataset(x, x @ TRUTH)
+    sampler = torch.utils.data.DistributedSampler(data)
+    net = torch.nn.Sequential(torch.nn.BatchNorm1d(8), make_model(dist.get_rank()))
+    model = torch.nn.parallel.DistributedDataParallel(net, process_group=group, **options)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.02)
+    losses = []
+    for epoch in range(3):
+        sampler.set_epoch(epoch)
+        for inputs, targets in torch.utils.data.DataLoader(data, 16, sampler=sampler):
+            optimizer.zero_grad()
+            loss = (model(inputs).squeeze(1) - targets).square().mean()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            losses.append(loss.item())
+    return losses

@@ -15,6 +15,7 @@ from pytorch.replicas import (  # noqa: E402
     assert_close,
     assert_level,
     descend,
+    gloo,
     loss_on,
     make_model,
     train,
@@ -26,9 +27,10 @@ small_buckets = mock.patch.object(_bucket, "_BUCKET_BYTES", 128)
 
 @on_ranks(3)
 def test_sgd_at_staleness_0_matches_distributed_data_parallel(comm):
-    torch.distributed.init_process_group("gloo")
     for options in ({}, {"momentum": 0.9, "weight_decay": 0.01}):
-        stock = torch.nn.parallel.DistributedDataParallel(make_model(comm.rank))
+        stock = torch.nn.parallel.DistributedDataParallel(
+            make_model(comm.rank), process_group=gloo()
+        )
         train(stock, torch.optim.SGD(stock.parameters(), 0.05, **options), comm.rank, range(25))
         model = make_model(comm.rank)
         with small_buckets:
@@ -38,7 +40,6 @@ def test_sgd_at_staleness_0_matches_distributed_data_parallel(comm):
         assert_level(comm, model.parameters())
         assert loss_on(model, -1) < loss_on(make_model(0), -1) / 4
         optimizer.close()
-    torch.distributed.destroy_process_group()
 
 
 @on_ranks(3)

@@ -1,0 +1,207 @@
+"""Messages between two ranks, matched by source and tag in the order of their sending."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from ssp_coll._allreduce.request import Request
+from ssp_coll._allreduce.signature import make_signature
+from ssp_coll._allreduce.state import AllreduceState
+from ssp_coll._api.communicator import Communicator
+from ssp_coll._arrays import views
+from ssp_coll._errors import CollectiveTimeout, MismatchError, SspError
+from ssp_coll.torch._backend.staging import Staging, as_bytes
+from ssp_coll.torch._backend.work import Lane, Work
+
+_POLL_SECONDS = 1e-3  # A receive from any rank cannot block on one.
+_SENT, _HEARD, _TAG, _BYTES = range(4)
+
+
+class _Envelopes(AllreduceState):
+    def __init__(self, pair: Communicator) -> None:
+        session, signature = pair._session, make_signature(4, "int64", "sum", 0, "once", "auto")
+        with session.names.lock:
+            super().__init__(session, "send/recv envelope", signature, views.NUMPY, builtin=True)
+
+    def _warn_unwaited(self) -> None:
+        """A receive from any rank leaves a call open with each rank that did not send."""
+
+
+class _Link:
+    """One direction between two ranks. An envelope, which both sum, precedes each message."""
+
+    def __init__(self, pair: Communicator, peer: int) -> None:
+        """The sender is rank 0 of `pair`."""
+        self.lane = Lane()
+        self.error: SspError | None = None
+        self.pair = pair
+        self._peer = peer
+        self._envelopes = _Envelopes(pair)
+        self._next: Request | None = None
+
+    def send(self, data: torch.Tensor, tag: int) -> None:
+        envelope = np.array([1, 0, tag, len(data)], np.int64)
+        if not self._envelopes.start(envelope, None).wait()[_HEARD]:
+            raise self._peer_ended("receiving")
+        self.pair.broadcast(data, out=data)
+
+    def listen(self, *, block: bool) -> tuple[int, int] | None:
+        """The tag and size of the next message, which must then be read."""
+        self._next = self._next or self._envelopes.start(np.array([0, 1, 0, 0], np.int64), None)
+        if not block and not self._next.test():
+            return None
+        envelope, self._next = self._next.wait(), None
+        if not envelope[_SENT]:
+            raise self._peer_ended("sending")
+        return int(envelope[_TAG]), int(envelope[_BYTES])
+
+    def read(self, data: torch.Tensor) -> None:
+        self.pair.broadcast(None, out=data)
+
+    def _peer_ended(self, before: str) -> SspError:
+        message = f"Rank {self._peer} of the process group ended without {before} the message"
+        return MismatchError(message, code="E112", fix="Match each send with a receive.")
+
+
+@dataclass(eq=False)
+class _Message:
+    source: int
+    tag: int
+    data: torch.Tensor
+
+
+@dataclass(eq=False)
+class _Receive:
+    source: int | None
+    tag: int
+    space: torch.Tensor
+    staging: Staging
+    work: Work
+    deadline: float
+
+    def takes(self, source: int, tag: int) -> bool:
+        return self.source in (None, source) and self.tag == tag
+
+    def fill(self, source: int, size: int, read: Callable[[torch.Tensor], object]) -> None:
+        def action() -> None:
+            if size > len(self.space):
+                read(torch.empty(size, dtype=torch.uint8, device="cpu"))  # The link stays in step.
+                raise MismatchError(
+                    f"Rank {source} of the process group sent {size} bytes with tag {self.tag}, "
+                    f"but the tensor to receive them has {len(self.space)}",
+                    fix="Receive into a tensor of the size that was sent.",
+                )
+            read(self.space[:size])
+            self.staging.finish()
+
+        self.work.source = source
+        self.work.settle(action)
+
+    def fill_from(self, message: _Message) -> None:
+        self.fill(message.source, len(message.data), lambda space: space.copy_(message.data))
+
+
+class Mail:
+    """A link is read only while a receive could match its next message."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm, self._rank = comm, comm.rank
+        self._peers = [rank for rank in range(comm.size) if rank != comm.rank]
+        self._lock = threading.RLock()
+        self._links: dict[tuple[int, int], _Link] = {}
+        self._posted: list[_Receive] = []
+        self._early: list[_Message] = []
+        """What lay before an awaited message on its link."""
+
+    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Work:
+        data, work = as_bytes(Staging().read(tensor)), Work([tensor])
+        link = self._link(self._rank, peer)
+        link.lane.submit(partial(work.settle, partial(link.send, data, tag)))
+        return work
+
+    def receive(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Work:
+        staging, deadline = Staging(), time.monotonic() + self._comm._session.timeout
+        space = as_bytes(staging.write(tensor))
+        receive = _Receive(peer, tag, space, staging, Work([tensor]), deadline)
+        links = {p: self._link(p, self._rank) for p in (self._peers if peer is None else [peer])}
+        with self._lock:
+            message = next((m for m in self._early if receive.takes(m.source, m.tag)), None)
+            if message:
+                self._early.remove(message)
+            else:
+                self._posted.append(receive)
+        if message:
+            receive.fill_from(message)
+        else:
+            for source, link in links.items():
+                link.lane.submit(partial(self._read_while_awaited, source, link))
+        return receive.work
+
+    def drain(self) -> None:
+        for link in list(self._links.values()):
+            link.lane.drain()
+
+    def _link(self, source: int, target: int) -> _Link:
+        with self._lock:
+            if (source, target) not in self._links:
+                pair = self._comm._group([source, target], "messages")
+                self._links[source, target] = _Link(pair, source + target - self._rank)
+            return self._links[source, target]
+
+    def _read_while_awaited(self, source: int, link: _Link) -> None:
+        while True:
+            with self._lock:
+                sources = {receive.source for receive in self._posted} & {None, source}
+            if not sources:
+                return
+            if link.error:
+                return self._give_up_on(source, link.error)
+            try:
+                if envelope := link.listen(block=source in sources):
+                    self._deliver(source, link, *envelope)
+                else:
+                    self._expire()
+                    time.sleep(_POLL_SECONDS)
+            except SspError as error:
+                link.error = error
+
+    def _deliver(self, source: int, link: _Link, tag: int, size: int) -> None:
+        if receive := self._match(source, tag):
+            return receive.fill(source, size, link.read)
+        message = _Message(source, tag, torch.empty(size, dtype=torch.uint8, device="cpu"))
+        link.read(message.data)
+        with self._lock:
+            if not (receive := self._match(source, tag)):
+                return self._early.append(message)
+        receive.fill_from(message)
+
+    def _match(self, source: int, tag: int) -> _Receive | None:
+        with self._lock:
+            if receive := next((r for r in self._posted if r.takes(source, tag)), None):
+                self._posted.remove(receive)
+        return receive
+
+    def _give_up_on(self, source: int, error: SspError) -> None:
+        with self._lock:
+            links = [self._links.get((peer, self._rank)) for peer in self._peers]
+        none_left = all(link and link.error for link in links)
+        self._fail(lambda r: r.source == source or (r.source is None and none_left), error)
+
+    def _expire(self) -> None:
+        now, timeout = time.monotonic(), self._comm._session.timeout
+        error = CollectiveTimeout(f"No rank sent the awaited message within {timeout:g} s")
+        self._fail(lambda receive: receive.source is None and receive.deadline < now, error)
+
+    def _fail(self, is_lost: Callable[[_Receive], bool], error: SspError) -> None:
+        with self._lock:
+            lost = list(filter(is_lost, self._posted))
+            self._posted = [receive for receive in self._posted if receive not in lost]
+        for receive in lost:
+            receive.work.fail(error)
