@@ -97,7 +97,7 @@ class CompoundState(AllreduceState):
         total = self._of_past_parts
         for part in self.parts:
             total = _add(total, part.stats())
-        return _add(super().stats(), total)
+        return replace(_add(super().stats(), total), bound=self.signature.staleness)
 
     def stop_calls(self) -> None:
         super().stop_calls()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ssp_coll import _engine
 from ssp_coll._arrays.dtypes import check_dtype
-from ssp_coll._common.checks import check_choice, check_integer, check_staleness
+from ssp_coll._common.checks import check_bound, check_choice, check_integer, check_staleness
 from ssp_coll._errors import UsageError
 
 MAX_DELAY = 1024
@@ -32,25 +32,45 @@ class Signature(NamedTuple):
     staleness: int
     delivery: str
     algorithm: str
+    auto_staleness: bool = False
+    """Whether `staleness` is only the ceiling of a bound that moves."""
+    compression: str | None = None
 
 
 def make_signature(
-    shape: Any, dtype: Any, op: Any, staleness: Any, delivery: Any, algorithm: Any
+    shape: Any,
+    dtype: Any,
+    op: Any,
+    staleness: Any,
+    delivery: Any,
+    algorithm: Any,
+    max_staleness: Any = ...,
+    compression: Any = None,
 ) -> Signature:
+    """Only a caller that passes `max_staleness` takes staleness="auto"."""
     from ssp_coll._plans import ALGORITHMS
 
     dtype = check_dtype(dtype)
-    staleness = check_staleness(staleness)
+    if max_staleness is ...:
+        staleness, auto = check_staleness(staleness), False
+    else:
+        staleness, auto = check_bound(staleness, max_staleness)
     check_choice("op", op, _OPS)
     check_choice("algorithm", algorithm, ("auto", *ALGORITHMS))
     if delivery is None and staleness > 0:
         raise UsageError(
-            f"staleness={staleness} needs a delivery",
+            f"staleness={'auto' if auto else staleness!r} needs a delivery",
             fix="Pass delivery='latest' for state (norms, residuals, models) or delivery='once' "
             "for increments (gradients, updates).",
         )
     delivery = "latest" if delivery is None else delivery
     check_choice("delivery", delivery, ("latest", "once", "delayed"))
+    if delivery == "delayed" and auto:
+        raise UsageError(
+            "delivery='delayed' is late by a fixed number of calls, so it cannot take "
+            "staleness='auto'",
+            fix="Give a number, or use delivery='latest' or 'once'.",
+        )
     if delivery == "delayed":
         check_integer("with delivery='delayed', staleness", staleness, 0, MAX_DELAY)
     if delivery == "once" and op not in ("sum", "mean"):
@@ -70,7 +90,25 @@ def make_signature(
         raise UsageError(
             f"op={op!r} is not defined for {dtype}", fix="Reduce abs(x) or its real part."
         )
-    return Signature(_check_shape(shape), dtype, op, staleness, delivery, algorithm)
+    if compression is not None:
+        _check_compression(compression, dtype, delivery)
+    return Signature(
+        _check_shape(shape), dtype, op, staleness, delivery, algorithm, auto, compression
+    )
+
+
+def _check_compression(compression: Any, dtype: str, delivery: str) -> None:
+    check_choice("compression", compression, ("bfloat16", "int8"))
+    if delivery != "once":
+        raise UsageError(
+            "compression carries what it rounds off into later calls, which suits only increments",
+            fix="Pass delivery='once' for increments, or compression=None.",
+        )
+    if dtype not in ("float16", "bfloat16", "float32", "float64"):
+        raise UsageError(
+            f"compression is for real floats of up to 64 bits, not {dtype}",
+            fix="Pass compression=None. Complex numbers can be viewed as pairs of floats.",
+        )
 
 
 def native_terms(dtype: str, op: str) -> tuple[str, str]:

@@ -129,7 +129,10 @@ class AllreduceState(Collective):
 
     def _spec(self) -> _engine.Spec:
         signature = self.signature
-        return native_spec(signature.dtype, signature.op, signature.staleness, signature.delivery)
+        spec = native_spec(signature.dtype, signature.op, signature.staleness, signature.delivery)
+        spec.patience = self.patience()
+        spec.compression = _engine.Compression[signature.compression or "none"]
+        return spec
 
     @classmethod
     def result_signature(cls, signature: Signature, size: int) -> Signature:
@@ -151,7 +154,10 @@ class AllreduceState(Collective):
 
     def stats(self) -> Stats:
         # Looking must not decide where the name's memory goes.
-        return super().stats() if self.is_open else Stats(algorithm=self.algorithm)
+        if self.is_open:
+            return super().stats()
+        ceiling = self.signature.staleness
+        return Stats(algorithm=self.algorithm, bound=min(ceiling, 1) if self.adapts else ceiling)
 
     @cached_property
     def channel(self) -> _engine.Allreduce:  # type: ignore[override]
@@ -168,6 +174,12 @@ class AllreduceState(Collective):
 
     def _make_channel(self, kind: Kind, device: Device) -> _engine.Allreduce:
         session = self.session
+        if self.signature.compression and isinstance(device, Gpu):
+            raise UsageError(
+                f"{self.label} would be in GPU memory, where compression is not supported",
+                fix="Pass compression=None, or keep the name on the host with "
+                "WeakAllreduce(..., device='cpu').",
+            )
         channel = _engine.Allreduce(
             session.driver,
             self.identity(kind=kind.name, **self._context),
@@ -226,7 +238,7 @@ class AllreduceState(Collective):
             source = device.copy(source)
         device.finish()
         if self.session.observer and not self.builtin:
-            self.session.observer.before_call(self.name)
+            self.session.observer.before_call(self.name, self.moving_bound())
         # The engine takes over calls like this one, which leave `kind` as it is.
         fast, fast_form = channel.fast, form_to_take(x, given.kind, given.dtype)
         request = self._begin(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from ssp_coll._allreduce.fast_call import FastCall
 from ssp_coll._allreduce.flush import flush_name, flush_together
@@ -13,7 +13,7 @@ from ssp_coll._api.by_name import fast_call_for, open_state, with_native_front
 from ssp_coll._api.communicator import Communicator, session_of
 from ssp_coll._arrays import cuda, views
 from ssp_coll._arrays.devices import HOST, current_gpu
-from ssp_coll._common.checks import check_name
+from ssp_coll._common.checks import as_arguments, check_name
 from ssp_coll._errors import UsageError
 from ssp_coll._runtime.collective import Collective
 from ssp_coll._runtime.observer import timed
@@ -26,22 +26,27 @@ def weak_allreduce(
     x: Any,
     name: str,
     *,
-    staleness: int = 0,
+    staleness: int | Literal["auto"] = 0,
+    max_staleness: int = 16,
     op: str = "sum",
     delivery: str | None = None,
     algorithm: str = "auto",
+    compression: str | None = None,
     out: Any = None,
     comm: Communicator | None = None,
 ) -> Any:
     """Reduces `x` over all ranks, using data from each that is at most `staleness` calls old.
 
-    The first call fixes the name's shape, dtype, staleness, op, delivery and algorithm.
+    The first call fixes the name's shape, dtype, staleness, op, delivery, algorithm and
+    compression.
 
     Args:
         x: This rank's contribution: an array, a tensor, a number, or anything with DLPack or the
             buffer protocol.
         name: Names the quantity, alike on every rank.
-        staleness: How many calls this rank may run ahead of the slowest.
+        staleness: How many calls this rank may run ahead of the slowest, or "auto" for the least
+            that buys time.
+        max_staleness: The most that "auto" allows, with which the guarantees hold.
         op: "sum", "mean", "prod", "min" or "max". Bools and integers also take the logical "land",
             "lor" and "lxor", and the bitwise "band", "bor" and "bxor".
         delivery: "latest" for state, where the result is `op` over one contribution from each
@@ -49,6 +54,8 @@ def weak_allreduce(
             exactly once, or "delayed" for the result of the call `staleness` calls ago, with the
             same bits on every rank and in every run. Required when `staleness` is above 0.
         algorithm: The plan that the data follows, or "auto" to have one chosen.
+        compression: "bfloat16" or "int8", to send fewer bytes, for floats with "once". What
+            rounding drops is carried into later calls, and `flush` delivers the rest.
         out: An array for the result, which may be `x`.
         comm: The communicator, if not the default one.
 
@@ -65,7 +72,14 @@ def weak_allreduce(
         ResourceError: The name's memory cannot be had.
         TransportError: The fabric has failed.
     """
-    terms = {"staleness": staleness, "op": op, "delivery": delivery, "algorithm": algorithm}
+    terms = {
+        "staleness": staleness,
+        "max_staleness": max_staleness,
+        "op": op,
+        "delivery": delivery,
+        "algorithm": algorithm,
+        "compression": compression,
+    }
     return fast_call_for("weak_allreduce", session_of(comm), x, out, name, terms)(x, out)
 
 
@@ -147,10 +161,14 @@ class WeakAllreduce(FastCall):
         name: Names the quantity, alike on every rank.
         shape: The shape of every contribution.
         dtype: Their dtype, as NumPy's, PyTorch's or a name.
-        staleness: How many calls this rank may run ahead of the slowest.
+        staleness: How many calls this rank may run ahead of the slowest, or "auto" for the least
+            that buys time.
+        max_staleness: The most that "auto" allows, with which the guarantees hold.
         op: As for `weak_allreduce`.
         delivery: "latest", "once" or "delayed"; see `weak_allreduce`.
         algorithm: The plan that the data follows, or "auto" to have one chosen.
+        compression: "bfloat16" or "int8", to send fewer bytes, for floats with "once". What
+            rounding drops is carried into later calls, and `flush` delivers the rest.
         comm: The communicator, if not the default one.
         device: Where the name's memory goes: "cpu", "cuda" for the current GPU, or None for
             where the first contribution is.
@@ -168,17 +186,21 @@ class WeakAllreduce(FastCall):
         shape: int | tuple[int, ...],
         dtype: Any,
         *,
-        staleness: int = 0,
+        staleness: int | Literal["auto"] = 0,
+        max_staleness: int = 16,
         op: str = "sum",
         delivery: str | None = None,
         algorithm: str = "auto",
+        compression: str | None = None,
         comm: Communicator | None = None,
         device: str | None = None,
     ) -> None:
         check_name(name)
         if device not in (None, "cpu", "cuda"):
             raise UsageError(f"device={device!r} is unknown", fix="Use 'cpu', 'cuda' or None.")
-        signature = make_signature(shape, dtype, op, staleness, delivery, algorithm)
+        signature = make_signature(
+            shape, dtype, op, staleness, delivery, algorithm, max_staleness, compression
+        )
         session = session_of(comm)
         session.check_open()
         with session.names.lock:
@@ -255,7 +277,8 @@ class WeakAllreduce(FastCall):
         self._state.release()
 
     def __repr__(self) -> str:
-        terms = (f"{field}={value!r}" for field, value in self._state.signature._asdict().items())
+        given = as_arguments(self._state.signature._asdict())
+        terms = (f"{field}={value!r}" for field, value in given.items() if value is not None)
         return f"WeakAllreduce({self._state.label}, {', '.join(terms)})"
 
 

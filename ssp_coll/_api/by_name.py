@@ -13,7 +13,7 @@ from ssp_coll._allreduce.signature import Signature, make_signature
 from ssp_coll._allreduce.state import AllreduceState, view_argument
 from ssp_coll._api.communicator import FAST_CALLS
 from ssp_coll._arrays import views
-from ssp_coll._common.checks import check_name
+from ssp_coll._common.checks import as_arguments, check_name
 from ssp_coll._errors import UsageError
 from ssp_coll._runtime.session import Session
 
@@ -68,11 +68,8 @@ def open_state(
     if not isinstance(state, AllreduceState):
         raise UsageError(f"The name {name!r} belongs to a table", code="E102")
     _check_owner(call, state)
-    changes = [
-        f"{field}={old!r}, not {new!r}"
-        for field, old, new in zip(Signature._fields, state.signature, signature, strict=True)
-        if old != new
-    ]
+    first, now = as_arguments(state.signature._asdict()), as_arguments(signature._asdict())
+    changes = [f"{f}={old!r}, not {now[f]!r}" for f, old in first.items() if old != now.get(f, old)]
     if changes:
         raise UsageError(f"{name!r} was first used with {'; '.join(changes)}", code="E102")
     state.claimed = True

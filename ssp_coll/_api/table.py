@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from ssp_coll._api.communicator import Communicator, session_of
 from ssp_coll._arrays.views import Array
-from ssp_coll._common.checks import check_integer, check_name
+from ssp_coll._common.checks import as_arguments, check_integer, check_name
 from ssp_coll._errors import UsageError
 from ssp_coll._runtime.observer import timed
 from ssp_coll._runtime.stats import Stats
@@ -28,7 +28,9 @@ class Table:
         rows: The number of rows.
         cols: The length of a row.
         dtype: One of an allreduce's dtypes.
-        staleness: How many clocks this rank may read ahead of the slowest.
+        staleness: How many clocks this rank may read ahead of the slowest, or "auto" for the least
+            that buys time.
+        max_staleness: The most that "auto" allows, with which the guarantees hold.
         init: Gives the first values for an array of row ids, and is called on this rank's shard
             in chunks. The default is zeros.
         cache_bytes: The most that cached rows and pending increments take. The default is 256 MiB.
@@ -48,13 +50,14 @@ class Table:
         cols: int,
         dtype: Any = "float32",
         *,
-        staleness: int = 0,
+        staleness: int | Literal["auto"] = 0,
+        max_staleness: int = 16,
         init: Callable[[Any], Any] | None = None,
         cache_bytes: int | None = None,
         comm: Communicator | None = None,
     ) -> None:
         check_name(name)
-        self._form = arguments.make_form(rows, cols, dtype, staleness)
+        self._form = arguments.make_form(rows, cols, dtype, staleness, max_staleness)
         if cache_bytes is None:
             cache_bytes = _DEFAULT_CACHE_BYTES
         cache_bytes = check_integer("cache_bytes", cache_bytes, 0, 2**63)
@@ -189,5 +192,7 @@ class Table:
         self._state.release()
 
     def __repr__(self) -> str:
-        terms = (f"{field}={value!r}" for field, value in self._form._asdict().items())
+        terms = (
+            f"{field}={value!r}" for field, value in as_arguments(self._form._asdict()).items()
+        )
         return f"Table({self._state.label}, {', '.join(terms)})"

@@ -30,6 +30,26 @@ def check_staleness(staleness: Any) -> int:
     return check_integer("staleness", staleness, 0, _MAX_STALENESS)
 
 
+def check_bound(staleness: Any, max_staleness: Any) -> tuple[int, bool]:
+    """The staleness with which the guarantees hold, and whether it is the ceiling of "auto"."""
+    ceiling = check_integer("max_staleness", max_staleness, 0, _MAX_STALENESS)
+    if not isinstance(staleness, str):
+        return check_staleness(staleness), False
+    if staleness != "auto":
+        raise UsageError(
+            f"staleness must be an integer of 0 or more, or 'auto', not {staleness!r:.60}"
+        )
+    return ceiling, True
+
+
+def as_arguments(terms: dict[str, Any]) -> dict[str, Any]:
+    """A name's terms as a caller spells them, for messages."""
+    spelled = {field: value for field, value in terms.items() if field != "auto_staleness"}
+    if terms.get("auto_staleness"):
+        spelled |= {"staleness": "auto", "max_staleness": terms["staleness"]}
+    return spelled
+
+
 def check_integer(argument: str, value: Any, least: int, most: int) -> int:
     try:
         number = None if isinstance(value, bool) else operator.index(value)

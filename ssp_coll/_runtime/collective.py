@@ -19,7 +19,7 @@ PLAN = "the algorithm chosen"
 
 
 class Collective:
-    channel: _engine.Channel
+    channel: _engine.Allreduce | _engine.Table
     algorithm: str
     sources: Sequence[int] | None = None
     """The ranks that a call waits for, if not all."""
@@ -105,7 +105,20 @@ class Collective:
     def stats(self) -> Stats:
         if self.session.driver.forked:
             self.session.check_open()
-        return Stats(algorithm=self.algorithm, **self.channel.stats())
+        bound = self.moving_bound() or self._terms["staleness"]
+        return Stats(algorithm=self.algorithm, bound=bound, **self.channel.stats())
+
+    @property
+    def adapts(self) -> bool:
+        """Whether the staleness is "auto"."""
+        return bool(self._terms.get("auto_staleness"))
+
+    def moving_bound(self) -> int | None:
+        return self.channel.bound() if self.adapts else None
+
+    def patience(self) -> float | None:
+        """How long "auto" may wait below its ceiling. A timeout then finds the rank to blame."""
+        return self.session.timeout / 8 if self.adapts else None
 
     def report(self) -> None:
         if self.session.observer and not self.builtin:

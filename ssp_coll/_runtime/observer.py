@@ -24,8 +24,8 @@ class Observer(Protocol):
     def in_library(self, *, meeting: bool) -> AbstractContextManager[None]:
         """Surrounds a call, which may be inside another. No `Stats` has a `meeting`'s waits."""
 
-    def before_call(self, name: str) -> None:
-        """An allreduce is about to contribute, or a table to end a clock."""
+    def before_call(self, name: str, bound: int | None = None) -> None:
+        """An allreduce is about to contribute, or a table to end a clock. `bound` is "auto"'s."""
 
     def report(self, name: str, stats: Stats, *, synchronous: bool) -> None:
         """The name has been released, or its communicator closed."""

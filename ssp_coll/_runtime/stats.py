@@ -19,6 +19,7 @@ class Stats:
         last_staleness: By how many clocks the slowest rank in the last result was behind.
         staleness_histogram: The number of results with each staleness. One from 1,024 up is
             counted under its four leading bits.
+        bound: The staleness now allowed on this rank, which moves under "auto".
         algorithm: The one in use, never "auto".
         memory_bytes: Registered memory that the name holds.
         gpu_path: For a name in GPU memory, how its data travels, and why if that is slow.
@@ -36,6 +37,7 @@ class Stats:
     copies: int = 0
     last_staleness: int = 0
     staleness_histogram: dict[int, int] = field(default_factory=dict)
+    bound: int = 0
     algorithm: str
     memory_bytes: int = 0
     gpu_path: str | None = None

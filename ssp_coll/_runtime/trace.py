@@ -28,6 +28,17 @@ def write(session: Session, directory: Path) -> None:
     # Hosts share the wall clock, not the monotonic one.
     offset = time.time_ns() - time.monotonic_ns()
     for what, label, began, length, clock, staleness, cause in session.driver.spans():
+        when = (began + offset) / 1000
+        if what == "bound":
+            counter = {
+                "name": f"staleness of {label}",
+                "ph": "C",
+                "pid": rank,
+                "tid": 0,
+                "ts": when,
+            }
+            _events.append(counter | {"args": {"bound": staleness}})
+            continue
         # Waits get a track of their own, since spans on one track must nest.
         title = f"{label} blocked" if what == "blocked" else label
         if (track := _tracks.get((id(session), title))) is None:
@@ -40,7 +51,7 @@ def write(session: Session, directory: Path) -> None:
                 "ph": "X",
                 "pid": rank,
                 "tid": track,
-                "ts": (began + offset) / 1000,
+                "ts": when,
                 "dur": length / 1000,
                 "args": details | ({"last_to_arrive": cause} if cause >= 0 else {}),
             }

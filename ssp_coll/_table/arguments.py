@@ -12,7 +12,7 @@ from ssp_coll._arrays import views
 from ssp_coll._arrays.devices import HOST
 from ssp_coll._arrays.dtypes import TABLE_DTYPES, check_dtype, storage_dtype
 from ssp_coll._arrays.views import Array, Kind, View
-from ssp_coll._common.checks import check_integer, check_staleness
+from ssp_coll._common.checks import check_bound, check_integer
 from ssp_coll._errors import UsageError
 
 _MAX_ROW_BYTES = 1 << 20
@@ -28,6 +28,7 @@ class Form(NamedTuple):
     cols: int
     dtype: str
     staleness: int
+    auto_staleness: bool = False
 
     @property
     def storage(self) -> np.dtype[Any]:
@@ -43,12 +44,12 @@ class Form(NamedTuple):
         return _CHUNK_BYTES // (self.cols * self.delta_dtype.itemsize + 8)
 
 
-def make_form(rows: Any, cols: Any, dtype: Any, staleness: Any) -> Form:
+def make_form(rows: Any, cols: Any, dtype: Any, staleness: Any, max_staleness: Any = 16) -> Form:
     form = Form(
         check_integer("rows", rows, 0, 2**63),
         check_integer("cols", cols, 1, 2**63),
         check_dtype(dtype, TABLE_DTYPES),
-        check_staleness(staleness),
+        *check_bound(staleness, max_staleness),
     )
     most_cols = _MAX_ROW_BYTES // form.delta_dtype.itemsize
     if form.cols > most_cols:

@@ -59,7 +59,12 @@ class TableState(Collective):
         self.turn = Turn(self.label)
         self._shard: Shard | None = shard
         self.channel = _engine.Table(
-            session.driver, self.identity(), shard.native, form.staleness, cache_bytes
+            session.driver,
+            self.identity(),
+            shard.native,
+            form.staleness,
+            cache_bytes,
+            self.patience(),
         )
         session.names.add(self)
 
@@ -97,7 +102,7 @@ class TableState(Collective):
     def clock(self) -> None:
         if self.session.observer:
             self.check_usable()
-            self.session.observer.before_call(self.name)
+            self.session.observer.before_call(self.name, self.moving_bound())
         self._run("clock", self.channel.clock)
 
     def flush(self, what: str = "flush", remark: str = "") -> dict[int, tuple[str, str]]:

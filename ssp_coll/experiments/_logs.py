@@ -33,6 +33,7 @@ def read_outcome(directory: Path, setting: Setting, status: int) -> Outcome:
         curves=curves,
         ranks=list(map(_rank_time, timed)),
         blocked_seconds=list(map(_blocked_seconds, timed)),
+        bounds=[curve for events in ranks if (curve := _bounds(events))],
         staleness_histogram=_histogram(_only("stats", *ranks)),
         transport="+".join(sorted({part for e in joined for part in e["transport"].split("+")})),
         mpi_library=joined[0]["mpi_library"],
@@ -102,6 +103,11 @@ def _histogram(stats: Events) -> Counter[int]:
     for event in [event for event in stats if not event["synchronous"]] or stats:
         histogram.update({int(seen): calls for seen, calls in event["histogram"].items()})
     return histogram
+
+
+def _bounds(events: Events) -> list[Point]:
+    curve = [Point(e["clock"], e["seconds"], e["bound"]) for e in _only("bound", events)]
+    return curve and [*curve, Point(events[-1]["clock"], events[-1]["seconds"], curve[-1].value)]
 
 
 def _curves(ranks: list[Events]) -> dict[str, list[Point]]:

@@ -26,11 +26,12 @@ class Setting:
         ranks: The size of the job.
         mode: The way in which ranks communicate, as the report names it.
         algorithm: The plan of the allreduce.
-        staleness: The bound.
+        staleness: The bound, or "auto".
         straggler: The sleeps to inject.
         latency_ms: The delay that `launch_setting` adds to each delivery.
         bandwidth_gbit: The rate of the network that `launch_setting` puts the ranks on.
         variant: A name and a value for each axis of your own, as in `(("lr", "0.1"),)`.
+        compression: That of the allreduce.
 
     Raises:
         UsageError: A number is out of range, or the straggler names a rank that the job lacks.
@@ -39,14 +40,15 @@ class Setting:
     ranks: int
     mode: str = "ssp"
     algorithm: str = "auto"
-    staleness: int = 0
+    staleness: int | Literal["auto"] = 0
     straggler: Straggler | None = None
     latency_ms: float = 0.0
     bandwidth_gbit: float | None = None
     variant: tuple[tuple[str, str], ...] = ()
+    compression: str | None = None
 
     def __post_init__(self) -> None:
-        if self.ranks < 1 or self.staleness < 0 or not 0 <= self.latency_ms < math.inf:
+        if self.ranks < 1 or staleness_order(self) < 0 or not 0 <= self.latency_ms < math.inf:
             raise UsageError(
                 f"Cannot run {self.ranks} ranks with staleness {self.staleness} and a latency of "
                 f"{self.latency_ms} ms",
@@ -66,6 +68,11 @@ class Setting:
         # A setting must equal the one that is read back from its JSON.
         pairs = sorted((str(name), str(value)) for name, value in dict(self.variant).items())
         object.__setattr__(self, "variant", tuple(pairs))
+
+
+def staleness_order(setting: Setting) -> float:
+    """Sorts "auto" after every number."""
+    return math.inf if setting.staleness == "auto" else setting.staleness
 
 
 def setting_fields(setting: Setting) -> dict[str, object]:
@@ -142,6 +149,8 @@ class Outcome:
         mpi_library: The name and version of the MPI that the ranks loaded. Runs that differ in
             this or in `transport` get rows of their own.
         cores: The cores that the ranks could use, over all hosts. The default is this host's.
+        bounds: With staleness "auto", each rank's bound from each step at which it changed, and at
+            the last step.
     """
 
     status: Literal["ok", "diverged", "failed"] = "ok"
@@ -154,3 +163,4 @@ class Outcome:
     transport: str = ""
     mpi_library: str = ""
     cores: int | None = None
+    bounds: Sequence[Sequence[Point]] = ()

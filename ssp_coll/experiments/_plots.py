@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import matplotlib
@@ -15,7 +16,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from ssp_coll.experiments import _wording
-from ssp_coll.experiments._model import BASELINE_MODES, Goal, Outcome
+from ssp_coll.experiments._model import BASELINE_MODES, Goal, Outcome, staleness_order
 from ssp_coll.experiments._store import METRIC_PLOTS
 from ssp_coll.experiments._summary import Group, Row, Summary, curve_of
 
@@ -61,6 +62,8 @@ def draw(summary: Summary) -> Iterator[tuple[str, Figure]]:
         yield "ranks", figure
     if any(outcome.staleness_histogram for outcome in finished):
         yield "staleness", _panels(summary, _staleness_panel, share_y=False)
+    if any(outcome.bounds for outcome in finished):
+        yield "bound", _panels(summary, partial(_bound_panel, goal=goal), share_y=True)
 
 
 def other_metrics(summary: Summary) -> dict[str, str]:
@@ -133,18 +136,24 @@ def _mishaps(summary: Summary, name: str) -> str:
 
 def _styles(summary: Summary) -> dict[str, dict[str, Any]]:
     """Colour shows staleness, and dashes show what else differs. MPI or a baseline is black."""
-    bounds = sorted({row.setting.staleness for row in summary.rows})
+    bounds = sorted({staleness_order(row.setting) for row in summary.rows})
     colors = matplotlib.colormaps["viridis"](np.linspace(0.12, 0.88, len(bounds)))
     kinds: dict[object, int] = {}
     styles: dict[str, dict[str, Any]] = {}
     for row in summary.rows:
         setting, is_peer = row.setting, row.setting.mode in BASELINE_MODES
         mode = "ssp" if is_peer else setting.mode
-        kind = mode, setting.algorithm, setting.variant, row.split and row.carrier
+        kind = (
+            mode,
+            setting.algorithm,
+            setting.compression,
+            setting.variant,
+            row.split and row.carrier,
+        )
         # Where it can be, a peer is dashed, so that a curve that it covers shows through.
         index = kinds.setdefault(kind, len(kinds)) + (is_peer and not setting.variant)
         styles[_wording.label(row)] = {
-            "color": "black" if is_peer else colors[bounds.index(setting.staleness)],
+            "color": "black" if is_peer else colors[bounds.index(staleness_order(setting))],
             "linestyle": _DASHES[index % len(_DASHES)],
             "linewidth": 1.4,
             "zorder": 2 + is_peer,
@@ -228,3 +237,22 @@ def _staleness_panel(axes: Axes, group: Group) -> None:
     axes.invert_yaxis()
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
+
+
+def _bound_panel(axes: Axes, group: Group, goal: Goal) -> None:
+    for row in group.rows:
+        curves = [np.array(curve).T for run in row.finished for curve in run.bounds if curve]
+        if not curves:
+            continue
+        x = np.linspace(0, max(steps[-1] for steps, _, _ in curves), _MOST_POINTS)
+        y = np.array(
+            [bound[np.searchsorted(steps[1:], x, side="right")] for steps, _, bound in curves]
+        )
+        (line,) = axes.plot(x, y.mean(axis=0), linewidth=1.4, label=literal(_wording.label(row)))
+        axes.fill_between(x, y.min(axis=0), y.max(axis=0), color=line.get_color(), alpha=0.15, lw=0)
+    if axes.lines:
+        axes.legend()
+    axes.set(xlabel=literal(f"{goal.step}s"), ylabel="bound in force")
+    axes.update_datalim([(0, 0)])
+    axes.locator_params(integer=True)
+    axes.grid()

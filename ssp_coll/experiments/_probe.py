@@ -64,6 +64,7 @@ class Probe:
         self._diverged_at: float | None = None
         self._rank = self._size = self._clock = 0
         self._names_in_clock: set[str] = set()
+        self._bounds: dict[str, int] = {}
         self._in_library, self._meeting = _Stopwatch(), _Stopwatch()
         self._at_start: dict[str, float] | None = None
         self._slept = 0.0
@@ -83,13 +84,16 @@ class Probe:
         with self._in_library, self._meeting if meeting else self._in_library:
             yield
 
-    def before_call(self, name: str) -> None:
+    def before_call(self, name: str, bound: int | None = None) -> None:
         """Sleeps as the straggler says if this call begins a clock.
 
         A clock begins when a name comes round again. So a step sleeps once, however many names
         it uses, and a name that is used only now and then adds no sleep.
         """
         with self._lock:
+            if bound is not None and bound != self._bounds.get(name):
+                self._bounds[name] = bound
+                self._write("bound", bound=max(self._bounds.values()))
             if self._at_start is None:
                 self._at_start = self._read_clocks()
             elif name not in self._names_in_clock:

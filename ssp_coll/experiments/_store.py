@@ -22,7 +22,7 @@ from ssp_coll.experiments._straggler import Straggler
 FORMAT = "ssp-coll sweep"
 FORMAT_VERSION = 2
 METRIC_PLOTS = tuple(f"metric-{number}" for number in range(2, 9))
-PLOTS = ("time", "steps", *METRIC_PLOTS, "ranks", "staleness")
+PLOTS = ("time", "steps", *METRIC_PLOTS, "ranks", "staleness", "bound")
 PLOT_FORMATS = ("svg", "png")
 
 # A resumed cluster job gets another host of the same kind, so the host's name may differ.
@@ -190,15 +190,17 @@ def _parse_run(run: dict[str, Any]) -> tuple[Key, Outcome]:
         status=run["status"],
         message=run["message"],
         seconds=_number(run["seconds"]),
-        curves={
-            name: [Point(*(_number(point[key]) for key in Point._fields)) for point in curve]
-            for name, curve in run["curves"].items()
-        },
+        curves={name: _parse_curve(curve) for name, curve in run["curves"].items()},
+        bounds=[_parse_curve(curve) for curve in run.get("bounds", ())],
         ranks=[RankTime(**rank) for rank in run["ranks"]],
         staleness_histogram={int(seen): n for seen, n in run["staleness_histogram"].items()},
         **{key: run[key] for key in _SINCE_VERSION_2 if key in run},
     )
     return (setting, run["seed"]), outcome
+
+
+def _parse_curve(points: list[dict[str, Any]]) -> list[Point]:
+    return [Point(*(_number(point[key]) for key in Point._fields)) for point in points]
 
 
 def _number(stored: float | None) -> float:

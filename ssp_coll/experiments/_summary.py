@@ -8,6 +8,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ssp_coll.experiments._model import (
@@ -17,6 +18,7 @@ from ssp_coll.experiments._model import (
     Point,
     Setting,
     setting_fields,
+    staleness_order,
 )
 from ssp_coll.experiments._store import Runs
 
@@ -39,6 +41,7 @@ class Figures(NamedTuple):
     collective_ratio: float | None = None
     blocked_seconds: float | None = None
     blocked_ratio: float | None = None
+    mean_bound: float | None = None
 
 
 class Spread(NamedTuple):
@@ -236,7 +239,10 @@ def _rows(runs: Runs) -> list[Row]:
 def _baseline_candidates(rows: list[Row]) -> list[Row]:
     """The baseline's setting, in each of its variants and on each carrier."""
     settings = [replace(row.setting, variant=()) for row in rows]
-    chosen = min(settings, key=lambda s: (s.mode not in BASELINE_MODES, s.staleness))
+    chosen = min(
+        settings,
+        key=lambda s: (s.mode not in BASELINE_MODES, bool(s.compression), staleness_order(s)),
+    )
     return [row for row, setting in zip(rows, settings, strict=True) if setting == chosen]
 
 
@@ -267,7 +273,8 @@ def _group(rows: list[Row], goal: Goal) -> Group:
         key=lambda row: (
             row is not baseline,
             modes.index((row.setting.mode, row.setting.algorithm)),
-            row.setting.staleness,
+            row.setting.compression or "",
+            staleness_order(row.setting),
         ),
     )
     ranking = sorted((row for row in rows if row in times), key=lambda row: times[row].mean)
@@ -298,7 +305,14 @@ def _figures(outcome: Outcome, goal: Goal) -> Figures:
         seconds=outcome.seconds,
         collective_seconds=_mean([rank.collective_seconds for rank in outcome.ranks]),
         blocked_seconds=_mean(outcome.blocked_seconds),
+        mean_bound=_mean([_mean_over_steps(curve) for curve in outcome.bounds if curve]),
     )
+
+
+def _mean_over_steps(curve: Sequence[Point]) -> float:
+    steps = curve[-1].step - curve[0].step
+    area = sum(point.value * (after.step - point.step) for point, after in pairwise(curve))
+    return area / steps if steps else curve[-1].value
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -25,6 +25,7 @@ def name(setting: Setting) -> str:
     words = [setting.mode]
     if setting.staleness or setting.mode not in BASELINE_MODES:
         words += [setting.algorithm] * (setting.algorithm != "auto") + [f"s={setting.staleness}"]
+    words += [setting.compression] if setting.compression else []
     return " ".join([*words, *map("=".join, setting.variant)])
 
 
@@ -91,7 +92,10 @@ def _note(row: Row, goal: Goal) -> str:
         "missed the target": row.count("ok") - (succeeded.n if succeeded else 0),
         "fell back": row.fell_back(goal),
     }
-    return ", ".join(f"{n}/{len(row.outcomes)} {what}" for what, n in counts.items() if n)
+    notes = [f"{n}/{len(row.outcomes)} {what}" for what, n in counts.items() if n]
+    if bound := row.spread("mean_bound"):
+        notes.append(f"mean bound {bound.mean:.1f}")
+    return ", ".join(notes)
 
 
 def _cell(row: Row, figure: str, group: Group) -> str:

@@ -78,7 +78,7 @@ def test_a_clock_trains_only_rows_that_it_exchanges(counts, clocks, largest_visi
     so_far = np.cumsum(np.tile(exchanged[:, :-1], (staleness + 3, 1)), axis=0)
     most_visits = (so_far[staleness + 1 :] - so_far[: -staleness - 1]).max(axis=0)
     unseen = schedule.row_counts / exchanged[:, :-1].sum(axis=0) * most_visits
-    assert (unseen <= 1.001 * schedule.unseen_ratings(staleness)).all()
+    assert (unseen <= 1.001 * schedule.unseen_ratings(staleness, staleness)).all()
 
 
 def test_a_clock_exchanges_a_small_part_of_skewed_items():

@@ -36,6 +36,7 @@ def _outcome(result: Result, setting: Setting) -> Outcome:
             for rank in result.ranks
         ],
         staleness_histogram=result.staleness_histogram,
+        bounds=[[Point(*change) for change in rank.bounds] for rank in result.ranks if rank.bounds],
         blocked_seconds=[r.blocked_seconds for r in result.ranks if r.blocked_seconds is not None],
         transport="+".join(sorted({part for name in transports for part in name.split("+")})),
         mpi_library=result.ranks[0].mpi_library if result.ranks else "",
@@ -61,6 +62,8 @@ def _parameters(data: Dataset, job: Job, options: LaunchOptions) -> dict[str, ob
         "clocks_per_epoch": job.clocks_per_epoch,
         "lr": "adaptive" if job.adaptive else job.lr,
         "reg": job.reg,
+        # The default is left out, so that the folder of an earlier comparison keeps its name.
+        **({} if job.max_staleness == Job.max_staleness else {"max_staleness": job.max_staleness}),
         "transport": os.environ.get("SSP_TRANSPORT", "auto")
         if options.transport == "auto"
         else options.transport,
@@ -98,6 +101,7 @@ def compare(
             sync=setting.mode,
             algorithm=setting.algorithm,
             staleness=setting.staleness,
+            compression=setting.compression,
             straggler=str(setting.straggler) if setting.straggler else None,
             seed=seed,
         )

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -30,7 +30,11 @@ class Stopwatch:
         self._began = time.perf_counter()
 
     def __exit__(self, *_: object) -> None:
-        self.seconds += time.perf_counter() - self._began
+        self.seconds = self.read()
+
+    def read(self) -> float:
+        """The total so far, from inside `with`."""
+        return self.seconds + time.perf_counter() - self._began
 
 
 class Exchange(ABC):
@@ -67,6 +71,10 @@ class Exchange(ABC):
     @abstractmethod
     def staleness_histogram(self) -> Counter[int]: ...
 
+    def bound(self) -> int:
+        """The staleness that "auto" allows this rank now."""
+        raise NotImplementedError
+
     def blocked_seconds(self) -> float:
         """The time so far with nothing to do but wait, if the library can tell."""
         return 0.0
@@ -101,14 +109,16 @@ class _Ssp(Exchange):
     ) -> None:
         super().__init__(comm, schedule, items)
 
-        def share(block: Block, staleness: int) -> _SharedBlock:
+        def share(block: Block, staleness: int | Literal["auto"]) -> _SharedBlock:
             name, rows = f"items from {block.start}", items[block.rows]
             allreduce = ssp_coll.WeakAllreduce(
                 name,
                 rows.shape,
                 rows.dtype,
                 staleness=staleness,
+                max_staleness=job.max_staleness,
                 delivery="once",
+                compression=job.compression,
                 algorithm=job.algorithm,
                 comm=comm,
                 device=job.device,
@@ -116,11 +126,11 @@ class _Ssp(Exchange):
             return _SharedBlock(name, rows, allreduce)
 
         self._popular = share(schedule.popular, job.staleness)
-        stale_visits = job.staleness // schedule.longest_round
+        stale_visits = job.ceiling // schedule.longest_round
         self._groups = {group: share(group, stale_visits) for group in schedule.groups}
         self._blocks = [self._popular, *self._groups.values()]
         self._pending: deque[tuple[int, _SharedBlock, ssp_coll.Request]] = deque()
-        self._patience = min(job.staleness, len(schedule.groups) - 1)
+        self._staleness = job.staleness
         self._clock = 0
         self._communicator, self._device = comm, device
         self.transport = comm.transport
@@ -142,12 +152,14 @@ class _Ssp(Exchange):
             update = self._update(block)
             with self.in_library:
                 request = block.allreduce.start(update, out=block.total)
-            self._pending.append((self._clock + self._patience, block, request))
+            self._pending.append((self._clock, block, request))
         update = self._update(self._popular)
         with self.in_library:
             self._popular.allreduce(update, out=self._popular.total)
         self._popular.apply(self._popular.total)
-        while self._pending and self._pending[0][0] <= self._clock:
+        bound = self.bound() if self._staleness == "auto" else self._staleness
+        patience = min(bound, len(self._groups) - 1)
+        while self._pending and self._pending[0][0] + patience <= self._clock:
             self._apply_oldest()
 
     def _apply_oldest(self) -> None:
@@ -168,6 +180,9 @@ class _Ssp(Exchange):
     def staleness_histogram(self) -> Counter[int]:
         return Counter(self._popular.allreduce.stats().staleness_histogram)
 
+    def bound(self) -> int:
+        return self._popular.allreduce.stats().bound
+
     def blocked_seconds(self) -> float:
         return sum(block.allreduce.stats().blocked_seconds for block in self._blocks)
 
@@ -180,7 +195,12 @@ class _Table(Exchange):
     ) -> None:
         super().__init__(comm, schedule, items)
         self._table = ssp_coll.Table(
-            "items", *items.shape, staleness=job.staleness, init=lambda ids: items[ids], comm=comm
+            "items",
+            *items.shape,
+            staleness=job.staleness,
+            max_staleness=job.max_staleness,
+            init=lambda ids: items[ids],
+            comm=comm,
         )
         self.transport = comm.transport
 
@@ -209,6 +229,9 @@ class _Table(Exchange):
 
     def staleness_histogram(self) -> Counter[int]:
         return Counter(self._table.stats().staleness_histogram)
+
+    def bound(self) -> int:
+        return self._table.stats().bound
 
     def blocked_seconds(self) -> float:
         return self._table.stats().blocked_seconds
@@ -266,7 +289,7 @@ class _PipelinedMpi(_Mpi):
 
     def __init__(self, comm: MPI.Intracomm, schedule: Schedule, items: Floats, job: Job) -> None:
         super().__init__(comm, schedule, items)
-        self._staleness = job.staleness
+        self._staleness = job.ceiling
         self._pending: deque[tuple[MPI.Request, Block | None, Floats, Floats]] = deque()
 
     def submit(self, group: Block | None) -> None:

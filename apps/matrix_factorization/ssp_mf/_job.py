@@ -6,7 +6,7 @@ import json
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +28,7 @@ class Job:
     ranks: int
     sync: str
     algorithm: str
-    staleness: int
+    staleness: int | Literal["auto"]
     straggler: str | None
     factors: int
     epochs: int
@@ -37,9 +37,16 @@ class Job:
     adaptive: bool
     reg: float
     seed: int
+    max_staleness: int = 16
+    compression: str | None = None
     device: str = "cpu"
     epochs_done: int = 0
     kept_epochs: tuple[int, ...] = ()
+
+    @property
+    def ceiling(self) -> int:
+        """The most staleness that the run can see."""
+        return self.max_staleness if self.staleness == "auto" else self.staleness
 
     @property
     def step_settings(self) -> dict[str, Any]:
@@ -83,6 +90,8 @@ class RankReport:
     cores: list[int]
     algorithm: str
     staleness_histogram: dict[str, int]
+    bounds: list[tuple[float, float, int]]
+    """Under "auto", the epochs and seconds after which the bound changed, and its new value."""
 
 
 def peak_memory_bytes() -> int:

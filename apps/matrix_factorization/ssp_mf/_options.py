@@ -18,7 +18,9 @@ MODES = click.Choice(["ssp", "table", "mpi", "mpi-pipelined"])
 ALGORITHMS = click.Choice(
     ["auto", "direct", "hypercube", "ring", "halving_doubling", "shard", "hierarchical"]
 )
-STALENESS = click.IntRange(0, 10_000)
+COMPRESSIONS = click.Choice(["none", "bfloat16", "int8"])
+BOUND = click.IntRange(0, 10_000)
+STALENESS = click.types.convert_type(lambda text: text if text == "auto" else BOUND(text))
 POSITIVE = click.IntRange(min=1)
 SEED = click.IntRange(min=0)
 FILE = click.Path(dir_okay=False, path_type=Path)
@@ -87,6 +89,7 @@ class Training:
     clocks_per_epoch: int | None
     lr: float | None
     reg: float
+    max_staleness: int
     seed: int
     scratch: Path | None
 
@@ -124,6 +127,9 @@ _TRAINING_OPTIONS = (
         default=0.08,
         callback=_finite,
         help="L2 penalty.",
+    ),
+    click.option(
+        "--max-staleness", type=BOUND, metavar="S", default=16, help="For --staleness auto."
     ),
     click.option(
         "--seed",

@@ -50,8 +50,10 @@ def _table(count: int, *columns: ArrayLike) -> Floats:
 class ConstantRule:
     """Every row steps by `lr`, under a ceiling for the curvature of a bias, which is 1."""
 
-    def __init__(self, job: Job, user_counts: NDArray[np.intp], schedule: Schedule) -> None:
-        self.item_ceilings: Floats = np.reciprocal(schedule.unseen_ratings(job.staleness))
+    def __init__(
+        self, job: Job, user_counts: NDArray[np.intp], schedule: Schedule, bound: int
+    ) -> None:
+        self.item_ceilings: Floats = np.reciprocal(schedule.unseen_ratings(bound, job.ceiling))
         rates = np.minimum(job.lr, self.item_ceilings)
         self._users = _table(len(user_counts), job.lr, job.reg, job.lr, job.reg)
         self._items = _table(len(rates), rates, job.reg, rates, job.reg)
@@ -70,9 +72,11 @@ class AdaptiveRule:
     The ceiling on an item's factors follows their curvature, which is measured in every clock.
     """
 
-    def __init__(self, job: Job, user_counts: NDArray[np.intp], schedule: Schedule) -> None:
+    def __init__(
+        self, job: Job, user_counts: NDArray[np.intp], schedule: Schedule, bound: int
+    ) -> None:
         others = max(1 - 1 / job.ranks, _TINY)  # A rank sees its own steps.
-        self.item_ceilings: Floats = 1 / (others * schedule.unseen_ratings(job.staleness))
+        self.item_ceilings: Floats = 1 / (others * schedule.unseen_ratings(bound, job.ceiling))
         self._user_counts = user_counts.astype(np.float32)
         self._item_counts = schedule.row_counts.astype(np.float32)
         self._job = job

@@ -6,6 +6,8 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,8 +49,13 @@ class _Trainer:
         train["value"] = (train["value"] - scale.mean) / scale.unit
         self.schedule.renumber(train)
         self.schedule.renumber(self.test)
-        rule = AdaptiveRule if job.adaptive else ConstantRule
-        self.rule = rule(job, np.bincount(train["user"], minlength=len(users)), self.schedule)
+        rule: Callable[..., AdaptiveRule | ConstantRule] = (
+            AdaptiveRule if job.adaptive else ConstantRule
+        )
+        user_counts = np.bincount(train["user"], minlength=len(users))
+        self.rule_for = cache(partial(rule, job, user_counts, self.schedule))
+        self.rule = self.rule_for(job.ceiling)
+        self.bounds: list[tuple[float, float, int]] = []
         parts = self.schedule.deal(train, np.random.default_rng([job.seed, self.rank, 2]))
         self.clocks = [self._prepare(part) for part in parts]
         self.n_train = len(train)
@@ -109,6 +116,8 @@ class _Trainer:
             cores=sorted(os.sched_getaffinity(0)),
             algorithm=exchange.algorithm,
             staleness_histogram={str(staleness): seen[staleness] for staleness in sorted(seen)},
+            bounds=self.bounds
+            and [*self.bounds, (job.epochs, self.training.seconds, self.bounds[-1][2])],
         )
         self.folder.put_report(self.rank, report)
 
@@ -118,9 +127,12 @@ class _Trainer:
     def _train_epoch(self, epoch: int) -> bool:
         """False if a rank has diverged. Then all that was under way has arrived."""
         job = self.job
-        user_steps, item_steps = map(self.device.upload, self.rule.steps(epoch - 1))
-        self.state = self.state._replace(user_steps=user_steps, item_steps=item_steps)
+        states: dict[int, State] = {}
         for number, clock in enumerate(self.clocks):
+            bound = self._bound_for_steps(epoch - 1 + number / len(self.clocks))
+            if bound not in states:
+                states[bound] = self._state_for(epoch, bound)
+            self.state = states[bound]
             self._descend(clock)
             self._straggle((epoch - 1) * len(self.clocks) + number)
             self.exchange.submit(self.schedule.group_at(number))
@@ -133,6 +145,22 @@ class _Trainer:
         if settles or self._alarmed():
             self.exchange.finish()
         return not self._alarmed()
+
+    def _bound_for_steps(self, epochs_done: float) -> int:
+        """A bound that moves is noted, and rounded up to a power of two, so that few are met."""
+        if self.job.staleness != "auto":
+            return self.job.staleness
+        bound = self.exchange.bound()
+        if not self.bounds or self.bounds[-1][2] != bound:
+            self.bounds.append((epochs_done, self.training.read(), bound))
+        return min(1 << (bound - 1).bit_length(), self.job.ceiling)
+
+    def _state_for(self, epoch: int, bound: int) -> State:
+        rule, upload = self.rule_for(bound), self.device.upload
+        user_steps, item_steps = map(upload, rule.steps(epoch - 1))
+        return self.state._replace(
+            user_steps=user_steps, item_steps=item_steps, item_ceilings=upload(rule.item_ceilings)
+        )
 
     def _descend(self, clock: _Clock) -> None:
         self.exchange.fetch(clock.rows)

@@ -7,7 +7,7 @@ import sys
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import click
 
@@ -19,6 +19,7 @@ from ssp_coll.launch import LaunchOptions, launch_options
 from ssp_mf._files import check_outputs, replacing
 from ssp_mf._options import (
     ALGORITHMS,
+    COMPRESSIONS,
     FILE,
     MODES,
     POSITIVE,
@@ -64,6 +65,10 @@ def _straggler(spec: str) -> Straggler | None:
     return None if spec == "none" else Straggler.parse(spec)
 
 
+def _compression(name: str) -> str | None:
+    return None if name == "none" else name
+
+
 def _prepare(training: Training, setting: Setting) -> tuple[Dataset, Job]:
     from ssp_mf._dataset import load
     from ssp_mf._job import Job
@@ -78,6 +83,8 @@ def _prepare(training: Training, setting: Setting) -> tuple[Dataset, Job]:
         sync=setting.mode,
         algorithm=setting.algorithm,
         staleness=setting.staleness,
+        max_staleness=training.max_staleness,
+        compression=setting.compression,
         straggler=str(setting.straggler) if setting.straggler else None,
         factors=training.factors,
         epochs=training.epochs,
@@ -93,7 +100,8 @@ def _prepare(training: Training, setting: Setting) -> tuple[Dataset, Job]:
 @launch_options
 @training_options
 @click.option("--sync", type=MODES, default="ssp", help="How item updates are exchanged.")
-@click.option("--staleness", type=STALENESS, metavar="S", default=0, help="In clocks.")
+@click.option("--staleness", type=STALENESS, metavar="S", default=0, help="In clocks, or auto.")
+@click.option("--compression", type=COMPRESSIONS, default="none", help="For --sync ssp on the CPU.")
 @click.option("--algorithm", type=ALGORITHMS, default="auto", help="For --sync ssp.")
 @click.option("--straggler", metavar="SPEC", default="none", help=f"{STRAGGLERS}, per clock.")
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="Where SGD runs.")
@@ -105,7 +113,8 @@ def train(
     launch_options: LaunchOptions,
     training: Training,
     sync: str,
-    staleness: int,
+    staleness: int | Literal["auto"],
+    compression: str,
     algorithm: str,
     straggler: str,
     device: str,
@@ -123,6 +132,10 @@ def train(
         raise click.UsageError("--sync mpi has no staleness. Use --sync mpi-pipelined or ssp.")
     if sync != "ssp" and (algorithm, device) != ("auto", "cpu"):
         raise click.UsageError("--algorithm and --device are for --sync ssp.")
+    if sync == "mpi-pipelined" and staleness == "auto":
+        raise click.UsageError("--staleness auto is for --sync ssp and table.")
+    if compression != "none" and (sync, device) != ("ssp", "cpu"):
+        raise click.UsageError("--compression is for --sync ssp with --device cpu.")
     if device == "cuda" and not (launch_options.dry_run or may_use_other_hosts(launch_options)):
         Gpu()  # Its absence is then reported once, and before the data is loaded.
     setting = Setting(
@@ -130,6 +143,7 @@ def train(
         mode=sync,
         algorithm=algorithm,
         staleness=staleness,
+        compression=_compression(compression),
         straggler=_straggler(straggler),
     )
     inputs = [Path(source) for source in (training.data, training.test) if source]
@@ -152,7 +166,8 @@ def train(
 @launch_options
 @training_options
 @list_option("--sync", MODES, "mpi,ssp", "Any of ssp, table, mpi and mpi-pipelined.")
-@list_option("--staleness", STALENESS, "0,2,8", "For every mode but mpi.")
+@list_option("--staleness", STALENESS, "0,2,8", "For every mode but mpi; auto for ssp and table.")
+@list_option("--compression", COMPRESSIONS, "none", "For ssp: none, bfloat16 or int8.")
 @list_option("--algorithm", ALGORITHMS, "auto", "For ssp.")
 @list_option("--straggler", click.STRING, "none", f"Each is none, {STRAGGLERS}.")
 @list_option("--latency", click.FLOAT, "0", "Milliseconds added to each delivery. Not with MPI.")
@@ -176,7 +191,8 @@ def compare(
     launch_options: LaunchOptions,
     training: Training,
     sync: list[str],
-    staleness: list[int],
+    staleness: list[int | Literal["auto"]],
+    compression: list[str],
     algorithm: list[str],
     straggler: list[str],
     latency: list[float],
@@ -190,6 +206,8 @@ def compare(
     """Find the mode and staleness that reach a target error soonest."""
     from ssp_mf import _compare
 
+    if "mpi-pipelined" in sync and set(staleness) == {"auto"}:
+        raise click.UsageError("--sync mpi-pipelined needs a number in --staleness, as its depth.")
     if any(mode.startswith("mpi") for mode in sync):
         if any(latency):
             raise latency_refusal("MPI")
@@ -202,6 +220,7 @@ def compare(
             mode=mode,
             algorithm=plan,
             staleness=bound,
+            compression=_compression(packing),
             straggler=_straggler(spec),
             latency_ms=ms,
             bandwidth_gbit=gbit,
@@ -210,7 +229,9 @@ def compare(
         for ranks, gbit, ms, spec in product(rank_counts, bandwidth, latency, straggler)
         for mode, variant in product(sync, vary)
         for plan in (algorithm if mode == "ssp" else ["auto"])
+        for packing in (compression if mode == "ssp" else ["none"])
         for bound in ([0] if mode == "mpi" else staleness)
+        if (mode, bound) != ("mpi-pipelined", "auto")
     ]
     status = _compare.compare(
         *_prepare(training, settings[0]),

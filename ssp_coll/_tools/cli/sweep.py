@@ -27,6 +27,10 @@ _Axis = tuple[str, list[str]]
 _PLACEHOLDERS = ("staleness", "algorithm", "seed")
 
 
+def _staleness(text: str) -> int | str:
+    return text if text == "auto" else int(click.IntRange(min=0)(text))
+
+
 def _axis(text: str) -> _Axis:
     name, _, listed = text.partition("=")
     values = comma_list(str)(listed)
@@ -41,9 +45,9 @@ def _axis(text: str) -> _Axis:
 @launch_options
 @click.option(
     "--staleness",
-    type=comma_list(click.IntRange(min=0)),
+    type=comma_list(_staleness),
     default="0,2,8",
-    help="Values for {staleness}.",
+    help="Values for {staleness}: numbers, or auto.",
 )
 @click.option(
     "--algorithm",
@@ -105,7 +109,7 @@ def _axis(text: str) -> _Axis:
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def sweep(
     launch_options: LaunchOptions,
-    staleness: list[int],
+    staleness: list[int | str],
     algorithm: list[str],
     straggler: list[Straggler | None],
     latency: list[float] | None,

@@ -44,7 +44,9 @@ std::unique_ptr<Arithmetic> make_arithmetic(Group& group, const Blueprint& bluep
 std::shared_ptr<Allreduce> Allreduce::create(Group& group, Identity identity,
                                              const Blueprint& blueprint) {
   if (blueprint.spec.in_lockstep()) {
-    return std::make_shared<LockstepAllreduce>(group, std::move(identity), blueprint);
+    Blueprint adapted = blueprint;
+    if (adapted.spec.compression != Compression::none) mark_packing(adapted.program, group.size());
+    return std::make_shared<LockstepAllreduce>(group, std::move(identity), adapted);
   }
   return std::make_shared<StaleAllreduce>(group, std::move(identity), blueprint);
 }
@@ -61,6 +63,9 @@ Allreduce::Allreduce(Group& group, Identity identity, const Blueprint& blueprint
       source_clocks_(layout_.parts.size()),
       awake_(layout_.parts.size()),
       is_awake_(layout_.parts.size()) {
+  if (spec_.compression != Compression::none) {
+    compressor_ = std::make_unique<Compressor>(spec_, std::min(piece_, layout_.count));
+  }
   if (gpu_) {
     std::map<int, size_t> inboxes = layout_.inboxes;
     inboxes.insert(gpu_->annex_inboxes().begin(), gpu_->annex_inboxes().end());
@@ -79,6 +84,7 @@ void Allreduce::let_go_of_peers() {
 
 void Allreduce::close() {
   Channel::close();
+  compressor_.reset();
   if (!gpu_) return;
   drain_gpu();
   if (engine_.closed()) gpu_->keep_slots_if_mapped(engine_.control());
@@ -87,7 +93,6 @@ void Allreduce::close() {
 
 void Allreduce::begin_call(const void* x, void* out) {
   call_ = {};
-  call_.activity = kCalling;
   call_.x = static_cast<const std::byte*>(x);
   call_.out = static_cast<std::byte*>(out);
   if (is_lent(x)) {
@@ -96,7 +101,8 @@ void Allreduce::begin_call(const void* x, void* out) {
   } else if (x) {
     ++stats_.copies;
   }
-  ++clock_;
+  bound_.enter(++clock_, engine_.trace(), id());
+  call_.activity = kCalling | bound_.flags();
   arithmetic_->begin_call(stats_.calls++);
   segments_to_take_ = layout_.contributed_parts;
   begin();
@@ -148,7 +154,10 @@ void Allreduce::complete_call() {
   // No data moves before the handshake, so whoever came last to that held up the first call.
   if (stats_.calls == 1 && round_ == 0 && last_to_open_ >= 0) call_.cause = last_to_open_;
   count_blocked({});  // The caller may be between two waits, and count no more.
-  if (!call_.flush) stats_.count_result(clock_ - std::min(call_.least_clock, clock_));
+  if (!call_.flush) {
+    stats_.count_result(clock_ - std::min(call_.least_clock, clock_));
+    bound_.note_result(stats_.last_staleness, call_.activities);
+  }
   if (engine_.trace() && call_.activity != 0) {
     engine_.trace()->add({call_.flush ? "flush" : "call", id(), group_->job_rank(call_.cause),
                           call_.began, now(), clock_, call_.flush ? 0 : stats_.last_staleness});
@@ -176,9 +185,16 @@ void Allreduce::on_end() {
 void Allreduce::count_blocked(Nanos time) {
   stats_.blocked += time;
   call_.blocked += time;
+  bound_.count_wait(time);
+  if (call_.active) relent();
   if (!call_.active && call_.cause >= 0 && call_.blocked.count() > 0) {
     stats_.blocked_on[call_.cause] += std::exchange(call_.blocked, Nanos{0});
   }
+}
+
+void Allreduce::relent() {
+  if (!call_.active || needed_clock() == needed_clock(bound_.ceiling())) return;
+  if (bound_.relent(engine_.trace(), id())) wake_all_segments();
 }
 
 std::shared_ptr<rdma::Region> Allreduce::region_to_commit() const {
@@ -205,9 +221,9 @@ uint32_t Allreduce::divisor(uint32_t contributors) const {
   return spec_.once ? size_ : contributors;
 }
 
-uint64_t Allreduce::needed_clock() const {
+uint64_t Allreduce::needed_clock(uint64_t bound) const {
   if (call_.flush) return kForever;
-  return clock_ > spec_.staleness ? clock_ - spec_.staleness : 1;
+  return clock_ > bound ? clock_ - bound : 1;
 }
 
 Position Allreduce::position() const {
@@ -216,7 +232,8 @@ Position Allreduce::position() const {
 
 std::optional<Position> Allreduce::need() const {
   if (!call_.active) return std::nullopt;
-  return Position{round_, needed_clock()};
+  // A lower bound gives way by itself, so it is no part of a deadlock.
+  return Position{round_, needed_clock(bound_.ceiling())};
 }
 
 void Allreduce::send_value(int reader, ValueNotice notice, size_t source, size_t begin,
@@ -224,7 +241,7 @@ void Allreduce::send_value(int reader, ValueNotice notice, size_t source, size_t
   const Layout::Part& part = layout_.parts[notice.segment];
   notice.segment = part.twin;
   notice.is_inline = spec_.in_lockstep() && part.bytes <= sizeof notice.inline_payload &&
-                     notice.contributors > 0 && !gpu_ && !address(reader).on_gpu;
+                     notice.contributors > 0 && !gpu_ && !compressor_ && !address(reader).on_gpu;
   if (notice.is_inline) {
     std::memcpy(notice.inline_payload, at(source), part.bytes);
     stats_.bytes_sent += part.bytes;
@@ -234,8 +251,9 @@ void Allreduce::send_value(int reader, ValueNotice notice, size_t source, size_t
                          (turn & (layout_.window - 1)) * part.stride;
   notice.at.mailbox = mailbox;
   notice.at.offset = arrival_offset(reader, {source, mailbox, 0});
-  const size_t skipped = begin * wire_size_;
-  const size_t bytes = notice.contributors > 0 ? notice.extent * wire_size_ - skipped : 0;
+  const size_t skipped = sent_bytes(notice.header.flags, begin);
+  const size_t bytes =
+      notice.contributors > 0 ? sent_bytes(notice.header.flags, notice.extent) - skipped : 0;
   const Payload payload{source + skipped, mailbox + skipped, bytes};
   if (!gpu_) return send(reader, notice, urgent, payload);
   gpu_->publish(reader, payload.source, bytes);
@@ -243,14 +261,16 @@ void Allreduce::send_value(int reader, ValueNotice notice, size_t source, size_t
 }
 
 void Allreduce::send_credit(int sender, uint32_t segment, uint64_t released) {
-  ValueNotice credit{{0, NoticeKind::credit}, layout_.parts[segment].twin, 0, 0, released, -1, 0, {}};
+  ValueNotice credit{
+      {0, NoticeKind::credit}, layout_.parts[segment].twin, 0, 0, released, -1, 0, {}};
   // The kernels that read the released values may not have run yet.
   gpu_ ? send_after_gpu(sender, credit, false) : send(sender, credit, false);
 }
 
 size_t Allreduce::admit_value(int sender, const ValueNotice& notice, size_t begin) {
   if (notice.contributors == 0) return 0;
-  const size_t from = begin * wire_size_, to = notice.extent * wire_size_;
+  const size_t from = sent_bytes(notice.header.flags, begin);
+  const size_t to = sent_bytes(notice.header.flags, notice.extent);
   stats_.bytes_received += to - from;
   if (!gpu_) return notice.at.offset;
   return gpu_->admit(sender, notice.at.offset, notice.at.mailbox, from, to);

@@ -5,13 +5,16 @@
 #include <deque>
 
 #include "ssp_coll/native/allreduce/arithmetic.hpp"
+#include "ssp_coll/native/allreduce/compressor.hpp"
 #include "ssp_coll/native/allreduce/layout.hpp"
 #include "ssp_coll/native/cuda/gpu_memory.hpp"
+#include "ssp_coll/native/engine/bound.hpp"
 #include "ssp_coll/native/engine/channel.hpp"
 
 namespace ssp {
 
-// What the ranks behind a value were doing, or-ed together. An ended rank sets none.
+// What the ranks behind a value were doing, or-ed together. An ended rank sets none. One that
+// calls may add kSetsThePace.
 enum Activity : uint8_t { kCalling = 1, kFlushing = 2, kFlushingAll = 4 };
 
 // Announces a node's value. As a credit, only `segment` and `extent` count. As a path, `extent`
@@ -79,6 +82,9 @@ class Allreduce : public Channel {
   // At staleness 0, how many ranks contributed to the last result.
   uint32_t contributors() const { return call_.contributors; }
   uint64_t clock() const { return clock_; }
+  uint64_t bound() const { return bound_.value(); }
+  // For a caller that waits or polls: see Bound::relent.
+  void relent();
   // Between calls, to go on where an earlier channel stopped.
   void set_clock(uint64_t clock) { clock_ = clock; }
   // For each segment that has one source, that rank's clock in the last result, or 0 if it had
@@ -140,7 +146,14 @@ class Allreduce : public Channel {
   bool flowing() const { return flowing_; }
   bool widens() const { return wire_size_ != user_size_; }
   uint32_t divisor(uint32_t contributors) const;
-  uint64_t needed_clock() const;
+  // It can fall during a call, and all segments are then woken.
+  uint64_t needed_clock() const { return needed_clock(bound_.value()); }
+  // Whether a value that a node sends is packed.
+  bool is_packed(uint8_t activities) const { return compressor_ && (activities & kCalling); }
+  // The bytes that the first `count` elements of such a value take.
+  size_t sent_bytes(uint8_t activities, size_t count) const {
+    return is_packed(activities) ? compressor_->packed_bytes(count) : count * wire_size_;
+  }
   std::byte* at(size_t offset) const { return slots_ + offset; }
   bool attentive() const override { return call_.active; }
 
@@ -151,6 +164,7 @@ class Allreduce : public Channel {
   std::unique_ptr<cuda::GpuMemory> gpu_;
   const std::unique_ptr<Arithmetic> arithmetic_;
   const size_t piece_;  // elements that one step works on
+  std::unique_ptr<Compressor> compressor_;
   Operands operands_;
   Call call_;
   int lent_ = -1;
@@ -169,6 +183,7 @@ class Allreduce : public Channel {
   // With `call_` filled in.
   void begin();
   void complete_call();
+  uint64_t needed_clock(uint64_t bound) const;
   void start_flowing();
   void on_notice(int peer, std::string_view notice) final;
   void on_running() final;
@@ -185,6 +200,7 @@ class Allreduce : public Channel {
   void act_on_gpu_work();
   bool poll_gpu() final;
 
+  Bound bound_{spec_.staleness, spec_.patience};
   std::byte* slots_ = nullptr;
   bool flowing_ = false;
   bool flush_follows_ = false;

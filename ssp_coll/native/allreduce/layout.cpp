@@ -28,7 +28,7 @@ size_t stale_slots(const Segment& segment, const Spec& spec, size_t window) {
 size_t lockstep_slots(const Node& node, bool is_result) {
   if (node.is_contribution()) return 0;
   if (!node.readers.empty()) return 2;
-  return is_result ? 0 : 1;
+  return is_result && !node.packs ? 0 : 1;
 }
 
 Layout::Layout(const Program& program, const Spec& spec, const std::set<int>& remote) {
@@ -65,7 +65,8 @@ Layout::Layout(const Program& program, const Spec& spec, const std::set<int>& re
         outbox_bytes[reader] += window * part.stride;
       }
     }
-    if (stale && contributes) whole_slots = std::min(whole_slots, stale_slots(segment, spec, window));
+    if (stale && contributes)
+      whole_slots = std::min(whole_slots, stale_slots(segment, spec, window));
     parts.push_back(std::move(part));
   }
 

@@ -33,6 +33,10 @@ LockstepAllreduce::LockstepAllreduce(Group& group, Identity identity, const Blue
         stage.slots[1] = scratch[slots - 1];
         scratch += slots;
       }
+      stage.packs = node.packs;
+      if (node.packs && (node.inputs.size() > 1 || node.inputs[0] < 0)) {
+        stage.residual = compressor_->add_residual(segment.count);
+      }
       if (first_readers_.empty()) first_readers_ = node.readers;
       lane.stages.push_back(std::move(stage));
     }
@@ -103,7 +107,7 @@ void LockstepAllreduce::on_value(int peer, const ValueNotice& notice) {
   }
   flow.offset = admit_value(peer, notice, std::min(flow.ready, notice.extent));
   if (flow.ready == 0 && notice.contributors > 0 && !notice.is_inline) {
-    prefetch_value(peer, flow.offset, notice.extent * wire_size_);
+    prefetch_value(peer, flow.offset, sent_bytes(flow.activities, notice.extent));
   }
   flow.ready = notice.extent;
   flow.is_inline =
@@ -166,6 +170,7 @@ void LockstepAllreduce::begin_flow(const Lane& lane, Stage& stage) {
       flow.cause = from.cause;
     }
   }
+  flow.contributors += stage.residual && stage.residual->owes;
 }
 
 void LockstepAllreduce::gather_operands(const Lane& lane, const Stage& stage, size_t begin,
@@ -174,6 +179,7 @@ void LockstepAllreduce::gather_operands(const Lane& lane, const Stage& stage, si
   const bool use_x =
       call_.x && !widens() && (call_.x != call_.out || &stage == &lane.stages.back());
   operands_.clear();
+  packed_.clear();
   for (const Input& input : stage.inputs) {
     const Flow& from = flow_of(lane, input);
     if (from.contributors == 0) continue;
@@ -187,8 +193,32 @@ void LockstepAllreduce::gather_operands(const Lane& lane, const Stage& stage, si
     } else {
       value = at(from.offset);
     }
-    operands_.push_back(value + begin * wire_size_);
+    if (is_packed(from.activities) && input.source != kOwn &&
+        (input.source >= 0 || lane.stages[node_index(input.source)].packs)) {
+      packed_.push_back(value);
+    } else {
+      operands_.push_back(value + begin * wire_size_);
+    }
   }
+}
+
+// Writes a range of the stage's value. For a result, that becomes the one operand.
+void LockstepAllreduce::pack_piece(const Stage& stage, size_t begin, size_t end, bool is_result) {
+  if (stage.flow.contributors == 0) return;
+  std::byte* value = at(stage.flow.offset);
+  const bool packed = is_packed(stage.flow.activities);
+  if (stage.residual) {
+    compressor_->unpack(operands_, packed_, begin, end - begin);
+    compressor_->write(value, packed, operands_, *stage.residual, begin, end - begin);
+  } else if (packed) {
+    compressor_->relay(value, packed_.front(), begin, end - begin);
+  } else {
+    arithmetic_->combine(value + begin * wire_size_, operands_, end - begin);
+  }
+  operands_.clear();
+  packed_.assign(1, value);
+  if (!packed) operands_.push_back(value + begin * wire_size_);
+  if (packed && is_result) compressor_->unpack(operands_, packed_, begin, end - begin);
 }
 
 size_t LockstepAllreduce::advance_stage(size_t segment, Stage& stage) {
@@ -210,7 +240,12 @@ size_t LockstepAllreduce::advance_stage(size_t segment, Stage& stage) {
   if (is_result || (flow.contributors > 0 && !stage.is_contribution)) {
     end = std::min(end, begin + piece_);
     gather_operands(lane, stage, begin, end);
-    if (!operands_.empty() && !stage.is_contribution && !(is_result && stage.readers.empty())) {
+    if (!stage.packs && !packed_.empty())
+      compressor_->unpack(operands_, packed_, begin, end - begin);
+    if (stage.packs) {
+      pack_piece(stage, begin, end, is_result);
+    } else if (!operands_.empty() && !stage.is_contribution &&
+               !(is_result && stage.readers.empty())) {
       std::byte* value = at(flow.offset + begin * wire_size_);
       arithmetic_->combine(value, operands_, end - begin);
       operands_.assign(1, value);

@@ -46,6 +46,8 @@ class LockstepAllreduce final : public Allreduce {
     bool is_contribution;
     size_t slots[2];
     Flow flow;
+    bool packs = false;
+    Compressor::Residual* residual = nullptr;  // unless it only passes a peer's value on
   };
   struct Lane {
     size_t start;
@@ -74,10 +76,12 @@ class LockstepAllreduce final : public Allreduce {
   const Flow& flow_of(const Lane&, const Input&) const;
   void begin_flow(const Lane&, Stage&);
   void gather_operands(const Lane&, const Stage&, size_t begin, size_t end);
+  void pack_piece(const Stage&, size_t begin, size_t end, bool is_result);
   void deliver(size_t segment, const Flow& result, size_t begin, size_t end);
 
   std::vector<Lane> lanes_;
   std::vector<int> first_readers_;
+  Operands packed_;  // beside `operands_`
   uint64_t step_ = 0;
   uint64_t steps_in_flush_ = 0;
   int slot_ = -1;  // whole slots of this step and the one before

@@ -3,10 +3,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <set>
 #include <vector>
 
-#include "ssp_coll/native/kernels/kernels.hpp"
+#include "ssp_coll/native/kernels/blocks.hpp"
 
 namespace ssp {
 
@@ -17,8 +18,9 @@ constexpr size_t node_index(int input) { return static_cast<size_t>(-2 - input);
 struct Node {
   std::vector<int> inputs;
   std::vector<int> readers;
+  bool packs = false;  // see mark_packing
 
-  bool is_contribution() const { return inputs.size() == 1 && inputs[0] == kOwn; }
+  bool is_contribution() const { return !packs && inputs.size() == 1 && inputs[0] == kOwn; }
 };
 
 inline constexpr size_t kNowhere = SIZE_MAX;
@@ -61,7 +63,9 @@ struct Spec {
   bool fleeting = false;
   // An exchange: each segment goes from one rank to one other, and has an array of its own.
   bool pairwise = false;
-  size_t largest_block = 0;  // of an exchange, in bytes, on any rank
+  size_t largest_block = 0;             // of an exchange, in bytes, on any rank
+  std::optional<double> patience = {};  // as for Bound; `staleness` is then the ceiling
+  Compression compression = Compression::none;
 
   // Pairs need credits even at staleness 0, since no step involves every rank.
   bool in_lockstep() const { return staleness == 0 && !pairwise; }

@@ -34,6 +34,8 @@ StaleAllreduce::StaleAllreduce(Group& group, Identity identity, const Blueprint&
         sink.taps.push_back({static_cast<size_t>(inlet - lane.inlets.data())});
       }
       for (int reader : node.readers) sink.readers.push_back({reader});
+      if (compressor_ && !node.readers.empty())
+        sink.residual = compressor_->add_residual(lane.count);
     }
     lanes_.push_back(std::move(lane));
   }
@@ -250,6 +252,7 @@ void StaleAllreduce::plan_task(Lane& lane, Task::Kind kind, Sink& sink) {
   task.done = 0;
   task.value = {kForever, 0, 0, 0, lane.inlets[std::max(sink.holdup, 0)].newest.cause, ~kInFlush};
   task.operands.clear();
+  task.packed.clear();
   task.spent = std::exchange(sink.waiting_sum, kNoSlot);
   int local_operand = task.spent;
   if (task.spent != kNoSlot) task.operands.push_back(at(lane.pool.offset(task.spent)));
@@ -258,9 +261,11 @@ void StaleAllreduce::plan_task(Lane& lane, Task::Kind kind, Sink& sink) {
     if (value.contributors == 0) return;
     task.value.contributors += value.contributors;
     if (inlet.peer == kOwn) local_operand = lane.own_slot;
-    task.operands.push_back(inlet.peer == kOwn
-                                ? at(value.offset)
-                                : value_from(inlet.peer, value.offset, lane.count * wire_size_));
+    const bool packed = inlet.peer != kOwn && is_packed(value.activities);
+    (packed ? task.packed : task.operands)
+        .push_back(inlet.peer == kOwn
+                       ? at(value.offset)
+                       : value_from(inlet.peer, value.offset, lane.count * wire_size_));
   };
   for (Tap& tap : sink.taps) {
     const Inlet& inlet = lane.inlets[tap.inlet];
@@ -272,12 +277,16 @@ void StaleAllreduce::plan_task(Lane& lane, Task::Kind kind, Sink& sink) {
       add_operand(inlet, inlet.mailbox[tap.read % kMaxWindow]);
     }
   }
-  if (spec_.once) task.value.contributors = !task.operands.empty();
+  const bool rounds = kind == Task::Kind::send && sink.residual;
+  const bool pays_residual = rounds && sink.residual->owes && !is_packed(task.value.activities);
+  const bool is_empty = task.operands.empty() && task.packed.empty() && !pays_residual;
+  if (spec_.once) task.value.contributors = !is_empty;
   if (kind == Task::Kind::deliver) return;
 
-  if (task.operands.empty()) {
+  if (is_empty) {
     task.done = lane.count;
-  } else if (task.operands.size() == 1 && local_operand != kNoSlot) {
+  } else if (task.operands.size() == 1 && local_operand != kNoSlot && task.packed.empty() &&
+             !rounds) {
     task.target = lane.pool.retain(local_operand);
     task.done = lane.count;
   } else if (task.spent != kNoSlot && lane.pool.references(task.spent) == 1) {
@@ -294,15 +303,21 @@ size_t StaleAllreduce::run_task(Lane& lane) {
   if (count == 0) return 0;
 
   const size_t user_offset = task.done * user_size_;
+  operands_ = task.operands;
+  if (compressor_ && task.kind != Task::Kind::take)
+    compressor_->unpack(operands_, task.packed, task.done, count);
   if (task.kind == Task::Kind::deliver) {
-    arithmetic_->deliver(target_of(lane) + user_offset, task.operands, count,
+    arithmetic_->deliver(target_of(lane) + user_offset, operands_, count,
                          divisor(task.value.contributors));
+  } else if (task.kind == Task::Kind::send && task.sink->residual) {
+    compressor_->write(at(lane.pool.offset(task.target)), is_packed(task.value.activities),
+                       operands_, *task.sink->residual, task.done, count);
   } else {
     std::byte* target = at(lane.pool.offset(task.target) + task.done * wire_size_);
     if (task.kind == Task::Kind::take) {
       arithmetic_->take(target, source_of(lane) + user_offset, count);
     } else {
-      arithmetic_->combine(target, task.operands, count);
+      arithmetic_->combine(target, operands_, count);
     }
   }
   const size_t bytes = count * wire_size_;
@@ -320,7 +335,7 @@ void StaleAllreduce::finish_task(Lane& lane) {
     case Task::Kind::take: {
       Inlet& own = lane.inlets[0];
       lane.own_slot = target;
-      own.newest = {clock(), lane.pool.offset(target), 1, kCalling, rank_, clock()};
+      own.newest = {clock(), lane.pool.offset(target), 1, call_.activity, rank_, clock()};
       own.mailbox[own.admitted++ % kMaxWindow] = own.newest;
       lane.phase = Lane::Phase::awaiting;
       return segment_taken();

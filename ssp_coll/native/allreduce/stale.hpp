@@ -60,6 +60,7 @@ class StaleAllreduce final : public Allreduce {
     uint64_t freed = 0;
     uint64_t sent_clock = 0;
     int holdup = -1;  // the inlet that last kept it waiting
+    Compressor::Residual* residual = nullptr;
   };
   // Element-wise work, done a piece at a time. Nothing is released while one is under way.
   struct Task {
@@ -67,6 +68,7 @@ class StaleAllreduce final : public Allreduce {
     Sink* sink = nullptr;
     Value value;
     Operands operands;
+    Operands packed;  // more of them, which point to their element 0 throughout
     int target = kNoSlot;
     int spent = kNoSlot;  // the waiting sum among the operands
     size_t done = 0;

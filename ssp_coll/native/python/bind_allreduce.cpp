@@ -190,6 +190,7 @@ class AllreduceHandle : public ChannelHandle {
 
   bool test() {
     return visit(*driver, [&](Visit& visit) {
+      allreduce().relent();
       visit.engine().progress();
       return channel->finished();
     });
@@ -389,6 +390,10 @@ void bind_allreduce(nb::module_& module) {
       .def("owns",
            [](Handle& self, uintptr_t address) {
              return self.allreduce().owns(reinterpret_cast<void*>(address));
+           })
+      .def("bound",
+           [](Handle& self) {
+             return visit(*self.driver, [&](Visit&) { return self.allreduce().bound(); });
            })
       .def("clock",
            [](Handle& self) {

@@ -68,10 +68,11 @@ enum Outcome { kFinished, kUnderWay, kHalted, kBadRow };
 class TableHandle : public ChannelHandle {
  public:
   TableHandle(DriverHandle& owner, const Identity& identity, const ShardHandle& shard,
-              uint64_t staleness, size_t cache_bytes)
+              uint64_t staleness, size_t cache_bytes, std::optional<double> patience)
       : ChannelHandle{owner.driver, nullptr}, rows_(shard.shard->shape.rows) {
     channel = open_channel(owner, [&](Group& group) {
-      return std::make_shared<Table>(group, identity, shard.shard, staleness, cache_bytes);
+      return std::make_shared<Table>(group, identity, shard.shard, Bound(staleness, patience),
+                                     cache_bytes);
     });
   }
 
@@ -99,6 +100,10 @@ class TableHandle : public ChannelHandle {
   Outcome flush(const std::string& remark) {
     if (remark.size() > table::kMostRemarkBytes) throw std::length_error("the remark is too long");
     return run([&] { table().begin_flush(remark); });
+  }
+
+  uint64_t bound() {
+    return visit(*driver, [&](Visit&) { return table().bound(); });
   }
 
   auto remarks() {
@@ -164,7 +169,10 @@ void bind_table(nb::module_& module) {
       .def("deltas", &LeftoversHandle::deltas, nb::rv_policy::reference_internal)
       .def("consumed", &LeftoversHandle::consumed, nb::rv_policy::reference_internal);
   nb::class_<TableHandle, ChannelHandle>(module, "Table")
-      .def(nb::init<DriverHandle&, const Identity&, const ShardHandle&, uint64_t, size_t>())
+      .def(nb::init<DriverHandle&, const Identity&, const ShardHandle&, uint64_t, size_t,
+                    std::optional<double>>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("patience") = nb::none())
+      .def("bound", &TableHandle::bound)
       .def("get", &TableHandle::call<Call::Kind::get>)
       .def("inc", &TableHandle::call<Call::Kind::inc>)
       .def("clock", &TableHandle::clock)

@@ -1,8 +1,10 @@
 // The enums and plain values that Python shares with the engine, so that each is defined once.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
 #include "ssp_coll/native/allreduce/program.hpp"
 #include "ssp_coll/native/cuda/gpu_memory.hpp"
+#include "ssp_coll/native/engine/bound.hpp"
 #include "ssp_coll/native/python/bindings.hpp"
 
 namespace ssp {
@@ -38,6 +40,17 @@ void bind_types(nb::module_& module) {
       .value("band", Op::band)
       .value("bor", Op::bor)
       .value("bxor", Op::bxor);
+  nb::enum_<Compression>(module, "Compression")
+      .value("none", Compression::none)
+      .value("bfloat16", Compression::bfloat16)
+      .value("int8", Compression::int8);
+  nb::class_<BoundRule>(module, "BoundRule", "For simulations.")
+      .def(nb::init<uint64_t>())
+      .def_prop_ro("value", &BoundRule::value)
+      .def_prop_ro("sets_the_pace", &BoundRule::sets_the_pace)
+      .def("adapt", [](BoundRule& rule, double length, double waited, uint64_t lag, bool hears) {
+        rule.adapt({length, waited, waited, lag, hears});
+      });
   nb::class_<Spec>(module, "Spec")
       .def(nb::init<Dtype, Op, bool, bool, uint64_t>(), "dtype"_a, "op"_a, "mean"_a, "once"_a,
            "staleness"_a)
@@ -45,6 +58,8 @@ void bind_types(nb::module_& module) {
       .def_rw("fleeting", &Spec::fleeting)
       .def_rw("pairwise", &Spec::pairwise)
       .def_rw("largest_block", &Spec::largest_block)
+      .def_rw("patience", &Spec::patience, nb::for_setter(nb::arg().none()))
+      .def_rw("compression", &Spec::compression)
       .def_prop_ro("wire_dtype", &Spec::wire_dtype);
   nb::enum_<cuda::GpuDirect>(module, "GpuDirect")
       .value("auto", cuda::GpuDirect::automatic)

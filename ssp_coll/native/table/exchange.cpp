@@ -118,6 +118,7 @@ void Table::consume(int rank, const Message& message) {
   }
   owner_->note_position(rank, message.covered);
   peer.complete = message.pushed;
+  peer.flags = message.header.flags;
   ++peer.consumed;
   peer.uncredited_bytes += Outbox::room_for(bytes);
   stats_.bytes_received += bytes;
@@ -261,6 +262,8 @@ void Table::post(int rank, Topic topic, size_t count) {
                      payload_bytes(topic, count)};
   peer.outbox.add(topic, count, sent.bytes);
   message.offset = arrival_offset(rank, sent);
+  // A rank that flushes or has ended sets no pace.
+  if (position_.clock != kForever) message.header.flags = bound_.flags();
   message.covered = pending_->covered(rank);
   message.pushed = owner_->pushed(rank);
   // A reader can take in its pushes when it next reads. An owner has to act at once.

@@ -18,11 +18,11 @@ constexpr size_t kLeastCacheBytes = 64 << 10;
 
 }  // namespace
 
-Table::Table(Group& group, Identity identity, std::shared_ptr<Shard> shard, uint64_t staleness,
+Table::Table(Group& group, Identity identity, std::shared_ptr<Shard> shard, const Bound& bound,
              size_t cache_bytes)
     : Channel(group, std::move(identity)),
       shape_(shard->shape),
-      staleness_(staleness),
+      bound_(bound),
       rows_per_turn_(kTurnBytes / (shape_.delta_bytes() + kRowOverheadBytes) + 1),
       arithmetic_(shape_),
       owner_(std::move(shard)) {
@@ -49,7 +49,10 @@ void Table::begin(const Call& call) {
   // A result should hold whatever has arrived, and not just enough.
   if (call.kind == Kind::get) engine_.catch_up();
   if (call.kind == Kind::inc) assigning_ = call.bulk;
-  if (call.kind == Kind::clock) move_to({position_.round, position_.clock + 1});
+  if (call.kind == Kind::clock) {
+    move_to({position_.round, position_.clock + 1});
+    bound_.enter(position_.clock, engine_.trace(), id());
+  }
   engine_.schedule(*this);
 }
 
@@ -118,12 +121,16 @@ bool Table::step_inc() {
 
 bool Table::step_get() {
   if (!work_.reading) {
-    if (!is_complete_enough()) return false;
-    work_.reading = true;
+    work_.reading = is_complete_enough();
+    work_.held_up |= !work_.reading;
+    if (!work_.reading) return false;
+    uint8_t flags = 0;
     for (const Peer& peer : peers_) {
+      flags |= peer.flags;
       const uint64_t clock = std::min(clock_in_this_round(peer.complete), position_.clock);
       work_.staleness = std::max(work_.staleness, position_.clock - clock);
     }
+    bound_.note_result(work_.staleness, flags);
   }
   if (!cache_->fetching()) {
     for (const auto [row, place, slot] : misses_) {
@@ -191,7 +198,7 @@ void Table::step_flush() {
 
 bool Table::is_complete_enough() {
   if (!running()) return false;
-  const Position needed = *need();
+  const Position needed = needed_position(bound_.value());
   if (before(owner_->floor(), needed)) work_.cause = owner_->slowest();
   return std::none_of(peers_.begin(), peers_.end(),
                       [&](const Peer& peer) { return before(peer.complete, needed); });
@@ -214,6 +221,10 @@ void Table::finish() {
 void Table::count_blocked(Nanos time) {
   stats_.blocked += time;
   work_.blocked += time;
+  if (work_.held_up) bound_.count_wait(time);
+  if (call_.kind == Kind::get && !work_.reading && running() &&
+      bound_.relent(engine_.trace(), id()))
+    engine_.schedule(*this);
   if (finished() && work_.cause >= 0 && work_.blocked.count() > 0) {
     stats_.blocked_on[work_.cause] += std::exchange(work_.blocked, Nanos{0});
   }
@@ -226,9 +237,14 @@ uint64_t Table::clock_in_this_round(Position position) const {
 
 std::optional<Position> Table::need() const {
   if (finished()) return std::nullopt;
+  // A lower bound gives way by itself, so it is no part of a deadlock.
+  return needed_position(bound_.ceiling());
+}
+
+Position Table::needed_position(uint64_t bound) const {
   if (call_.kind == Kind::flush) return position_;
-  if (call_.kind != Kind::get || position_.clock <= staleness_) return Position{};
-  return Position{position_.round, position_.clock - staleness_};
+  if (call_.kind != Kind::get || position_.clock <= bound) return Position{};
+  return Position{position_.round, position_.clock - bound};
 }
 
 std::set<int> Table::awaited_neighbours() const {

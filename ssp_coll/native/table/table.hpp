@@ -5,6 +5,7 @@
 // clock. A read waits for that from every owner, and is then a copy plus what is still pending.
 #pragma once
 
+#include "ssp_coll/native/engine/bound.hpp"
 #include "ssp_coll/native/table/cache.hpp"
 #include "ssp_coll/native/table/leftovers.hpp"
 #include "ssp_coll/native/table/mail.hpp"
@@ -30,7 +31,7 @@ struct Call {
 
 class Table final : public Channel {
  public:
-  Table(Group&, Identity, std::shared_ptr<Shard>, uint64_t staleness, size_t cache_bytes);
+  Table(Group&, Identity, std::shared_ptr<Shard>, const Bound&, size_t cache_bytes);
 
   // The call's arrays must stay valid until it has finished or been abandoned.
   void begin(const Call&);
@@ -48,6 +49,8 @@ class Table final : public Channel {
   void leave_over(const uint64_t* rows, size_t count, const std::byte* deltas);
   // Only once nothing moves any more: the engine has halted, or the table is being closed.
   void salvage();
+
+  uint64_t bound() const { return bound_.value(); }
 
   void close() override;
   bool finished() const override { return call_.kind == Call::Kind::none; }
@@ -71,6 +74,7 @@ class Table final : public Channel {
     uint64_t credited = 0;
     size_t uncredited_bytes = 0;
     Position complete;  // how far this rank's view of the peer's rows is
+    uint8_t flags = 0;  // of its last message
     uint64_t flushes = 0;
     std::string remarks[2];  // it can be one flush ahead
   };
@@ -81,7 +85,8 @@ class Table final : public Channel {
   };
   // How the call is getting on.
   struct Work {
-    size_t split = 0;  // rows that have gone into `split_`
+    size_t split = 0;      // rows that have gone into `split_`
+    bool held_up = false;  // by the bound, which a wait for rows is not
     bool reading = false;
     uint64_t staleness = 0;
     int cause = -1;
@@ -102,6 +107,7 @@ class Table final : public Channel {
   void step_flush();
   void finish();
   void move_to(Position);
+  Position needed_position(uint64_t bound) const;
   bool is_complete_enough();
   uint64_t clock_in_this_round(Position) const;
   void split_next_rows();
@@ -138,7 +144,7 @@ class Table final : public Channel {
 
   const Shape shape_;
   const size_t row_bytes_ = shape_.row_bytes();
-  const uint64_t staleness_;
+  Bound bound_;
   const size_t rows_per_turn_;
   size_t largest_payload_ = 0;
   RowArithmetic arithmetic_;
