@@ -84,13 +84,14 @@ def join(mpi_comm: Any, *, timeout: float, settings: Settings) -> Job:
         rendezvous = launcher.rendezvous(_joins_completed, timeout)
     else:
         rendezvous = mpi.from_communicator(mpi_comm, launcher.size())
+    if rendezvous.size > 1 or launcher.joins_once:
+        launcher.claim()
     if rendezvous.size == 1:
         return meet(rendezvous, timeout, settings)
 
     log.info(
         "rank %d of %d meets the others through %s", rendezvous.rank, rendezvous.size, rendezvous
     )
-    launcher.claim()
     job = meet(rendezvous, timeout, settings)
     if mpi_comm is None:
         _joins_completed += 1

@@ -129,15 +129,23 @@ if comm.rank == 0:
     assert heard in jobs.by_hand(2, body)[0].out
 
 
+SPAWN_WITHOUT_A_GUARD = """
+    import multiprocessing
+    report_error(lambda: ssp_coll.init(timeout=20))
+    if __name__ == "__main__":
+        worker = multiprocessing.get_context("spawn").Process(target=int)
+        worker.start(), worker.join()
+"""
+
+
+def test_the_worker_of_a_lone_mpi_rank_is_refused_too(jobs):
+    mpiexec = Path(sys.executable).with_name("mpiexec")
+    result = jobs.run([mpiexec, "-n", 1, sys.executable, jobs.script(SPAWN_WITHOUT_A_GUARD)])
+    assert (result.status, result.report["code"]) == (0, "E105"), result
+
+
 def test_init_in_a_spawned_worker_names_the_main_guard(run_two):
-    body = """
-        import multiprocessing
-        report_error(lambda: ssp_coll.init(timeout=20))
-        if __name__ == "__main__":
-            worker = multiprocessing.get_context("spawn").Process(target=int)
-            worker.start(), worker.join()
-    """
-    result = run_two(body)
+    result = run_two(SPAWN_WITHOUT_A_GUARD)
     assert [report["code"] for report in result.reports] == ["E105"] * 2, result
     assert all("if __name__ == '__main__'" in report["text"] for report in result.reports)
 
