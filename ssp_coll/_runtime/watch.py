@@ -21,6 +21,7 @@ from ssp_coll._runtime.diagnosis import (
     find_laggards,
     find_stuck_waits,
 )
+from ssp_coll._runtime.findings import Findings, Laggard, subject_of
 from ssp_coll._runtime.names import group_mark, is_builtin, name_of
 from ssp_coll._runtime.session import Session
 
@@ -37,6 +38,7 @@ class Watch:
 
     If every waiter did so, their questions would make more waiters. So the lowest one looks for
     deadlocks on behalf of all, and the others ask only now and then, and when their time runs out.
+    In a large job they do not even then, while a lower rank with the same wait posts its findings.
     """
 
     def __init__(self, session: Session, condition: Condition) -> None:
@@ -60,12 +62,20 @@ class Watch:
         self._suspects: list[StuckWait] = []
         self._convicted: list[StuckWait] = []
         self._warned = False
+        self._findings = Findings(session.driver, session.rank)
+        self._followed: list[Laggard] = []
+        self._followed_until = 0.0
+        self._still_since = 0.0
+        """Of a rank that this one sees for the first time."""
 
     def look(self) -> float:
         """Runs a round if one is due. Returns the seconds until the next."""
         session = self._session
+        if self._published:
+            self._follow()
         if self._clock.now() >= self._next_round:
             own_wait = self._publish()
+            self._findings.concern(own_wait)
             if self._unjudged:
                 self._judge(own_wait)
             self._interval = min(1.5 * self._interval, _LONGEST_ROUND_SECONDS, session.timeout / 8)
@@ -79,6 +89,7 @@ class Watch:
     def stop(self) -> None:
         if self._published:
             self._session.blocked_threads.retract()
+            self._findings.withdraw()
 
     def check_for_deadlock(self, *, wait_is_over: bool = False) -> None:
         if self._published:
@@ -88,16 +99,31 @@ class Watch:
         """The seconds without progress after which it warns."""
         return min(self._session.timeout / 4, _LATEST_WARNING_SECONDS)
 
+    def _pause(self) -> float:
+        """The seconds between the queries of a rank that leaves most to another."""
+        return min(self._session.size * _PAUSE_SECONDS_PER_RANK, self._session.timeout / 8)
+
+    def _follow(self) -> None:
+        now = self._clock.now()
+        if found := self._findings.take():
+            self._findings.withdraw()
+            self._followed, self._followed_until = found, now + 3 * self._interval
+            self._changes.clear()
+            self._still_since = max(now - max(each.seconds for each in found), 0)
+        if now < self._followed_until:
+            self._conclude(
+                [each._replace(seconds=min(each.seconds, now)) for each in self._followed]
+            )
+
     def _must_ask(self) -> bool:
         session, now = self._session, self._clock.now()
         before, self._heard_from_below = self._heard_from_below, session.driver.queries_from_below()
         if self._heard_from_below != before:
             self._left_to_another_until = now + 2 * self._interval
-        pause = min(session.size * _PAUSE_SECONDS_PER_RANK, session.timeout / 8)
-        return (
-            now >= self._left_to_another_until
-            or now >= self._asked_at + pause
-            or now >= self._deadline - 2 * self._interval
+        if now >= self._left_to_another_until or self._findings.is_posted:
+            return True
+        return now >= self._followed_until and (
+            now >= self._asked_at + self._pause() or now >= self._deadline - 2 * self._interval
         )
 
     def _publish(self) -> Wait:
@@ -134,7 +160,7 @@ class Watch:
 
     def _still_for(self, subject: object, state: object) -> float:
         """Seconds since `subject` was last seen to change."""
-        before, since = self._changes.get(subject, (state, 0.0))
+        before, since = self._changes.get(subject, (state, self._still_since))
         self._changes[subject] = state, since if state == before else self._clock.now()
         return self._clock.now() - self._changes[subject][1]
 
@@ -150,39 +176,65 @@ class Watch:
         }
         events = [collective.channel.events() for collective in self._condition.collectives]
         all_still = min(self._still_for("data", events), *(still[r] for r in states))
-        laggards = find_laggards(survey, session.rank, own_wait) or dict.fromkeys(silent, "")
-        laggards = {self._first_silent(rank, silent): key for rank, key in laggards.items()}
-        if laggards:
-            seconds = max(still[rank] for rank in laggards)
-        else:  # A cycle that some thread might still break, or data that does not arrive.
-            laggards, seconds = survey.awaited(session.rank, own_wait), all_still
+        found = find_laggards(survey, session.rank, own_wait) or dict.fromkeys(silent, "")
+        # Without any, it is a cycle that some thread might still break, or data that does not come.
+        blamed = found or survey.awaited(session.rank, own_wait)
+        blamed = {self._first_silent(rank, silent): key for rank, key in blamed.items()}
+        laggards = [
+            Laggard(
+                rank,
+                still[rank] if found else all_still,
+                rank in silent,
+                self._describe(rank, key, states[rank], silent),
+            )
+            for rank, key in sorted(blamed.items())
+        ]
+        if found and self._speaks_for_others(own_wait, states):
+            self._findings.post(laggards)
+        else:
+            self._findings.withdraw()
+        self._conclude(laggards, all_still)
 
+    def _speaks_for_others(self, own_wait: Wait, states: dict[int, RankState]) -> bool:
+        session = self._session
+        if overlay.is_complete(session.size) or self._clock.now() < self._pause() / 4:
+            return False
+        subject = subject_of(own_wait)
+        alike = [rank for rank, state in states.items() if subject in map(subject_of, state.waits)]
+        return len(alike) > 1 and alike[0] == session.rank
+
+    def _conclude(self, laggards: list[Laggard], all_still: float = 0.0) -> None:
+        """Warns or raises, if it is time to."""
+        session = self._session
+        seconds = max((each.seconds for each in laggards), default=all_still)
         overdue = seconds >= session.timeout
         limit = session.timeout if overdue else self._patience()
         next_limit = session.timeout if self._warned or seconds >= limit else limit
         self._deadline = self._clock.now() + next_limit - seconds
         if seconds < limit or (self._warned and not overdue):
             return
-        late = {rank: key for rank, key in sorted(laggards.items()) if still[rank] >= limit}
-        facts = [self._describe(rank, key, states[rank], silent) for rank, key in late.items()]
+        late = [each for each in laggards if each.seconds >= limit]
         neighbours = {
             collective.session.numbers[rank]
             for collective in self._condition.collectives
             for rank in collective.channel.awaited_neighbours()
-        } or session.numbers_of(laggards)
-        cause = "; ".join(facts[:8]) or "every rank has made its call, but no data comes"
-        if neighbours and not facts:
-            cause += f" from {list_ranks(neighbours)}"
-        message = f"Rank {session.number} waits in {own_wait.what}, with no progress for "
+        }
+        cause = "; ".join(each.fact for each in late[:8])
+        if not late:
+            cause = "every rank has made its call, but no data comes"
+            cause += f" from {list_ranks(neighbours)}" if neighbours else ""
+        message = f"Rank {session.number} waits in {self._condition.what}, with no progress for "
         message += f"{seconds:.1f} s: {cause}"
         if not overdue:
             self._warned = True
             message += f". It gives up after {session.timeout:g} s."
             warnings.warn(message, SlowRankWarning, stacklevel=2)
         elif late:
-            for rank in silent & late.keys():
-                session.give_up_on(rank, message)
-            error = CollectiveTimeout(message, ranks=session.numbers_of(late))
+            for each in late:
+                if each.is_silent:
+                    session.give_up_on(each.rank, message)
+            self._findings.leave()
+            error = CollectiveTimeout(message, ranks=session.numbers_of(e.rank for e in late))
             raise verdicts.share_timeout(session, error)
         else:
             raise session.fatal(TransportError(message, ranks=sorted(neighbours)))

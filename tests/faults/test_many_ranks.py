@@ -75,19 +75,6 @@ def test_the_plan_counts_what_the_engine_does(job):
     assert max(descriptors) <= 48
 
 
-def count_queries_of_a_wait(comm):
-    weak_allreduce(1, "wait")
-    before = comm._session.driver.query()
-    time.sleep(3 if comm.rank == 0 else 0)
-    weak_allreduce(1, "wait")
-    return comm._session.driver.query() - before - 1
-
-
-def test_waiters_do_not_all_ask_in_every_round(job):
-    # The wait has six rounds.
-    assert np.mean(job.run(count_queries_of_a_wait)) < 6 * 0.7
-
-
 def open_late_on_a_leaf(comm):
     comm.barrier()
     time.sleep(1 if comm.rank == LAST else 0)
@@ -157,14 +144,29 @@ def test_a_deadlock_reaches_every_rank(job):
     assert len({str(outcome.error) for outcome in outcomes}) == 1
 
 
-def wait_briefly(comm):
+def wait_briefly(comm, name):
     ssp_coll.init(timeout=4)
-    steps(comm, 1, "unused")
+    comm.first_query = comm._session.driver.query()
+    steps(comm, 1, name)
+
+
+def count_queries(comm):
+    return comm._session.driver.query() - comm.first_query - 1
+
+
+def test_one_waiter_finds_a_stuck_rank_for_all(job):
+    outcomes = job.attempt(wait_briefly, "stuck", ranks=range(LAST))
+    for outcome in outcomes:
+        assert_raised(outcome, CollectiveTimeout, f"rank {LAST} on", "at clock 0", ranks=[LAST])
+        assert outcome.finished - outcome.began > 4
+        assert [type(warning) for _, warning in outcome.warnings] == [ssp_coll.SlowRankWarning]
+    # The wait has ten rounds.
+    assert np.median(job.run(count_queries, ranks=range(LAST))) < 4
 
 
 def test_a_stopped_rank_inside_the_overlay_is_the_one_named(job):
     job.signal(1, signal.SIGSTOP)
-    outcomes = job.attempt(wait_briefly, ranks=[0, *range(2, SIZE)])
+    outcomes = job.attempt(wait_briefly, "unused", ranks=[0, *range(2, SIZE)])
     job.signal(1, signal.SIGCONT)
     print(f"named after {max(each.finished - each.began for each in outcomes):.1f} s")
     for outcome in outcomes:

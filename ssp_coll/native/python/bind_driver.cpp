@@ -137,12 +137,14 @@ void count_wait(Visit& visit, Channel& channel) {
 
 bool wait_briefly(Visit& visit, Channel& channel) {
   Engine& engine = visit.engine();
+  // A healthy call of a large job can outlast 50 ms, and a return to Python would slow all of it.
+  const Nanos limit = std::clamp<Nanos>(engine.fabric().size() * 1ms, 50ms, 200ms);
   visit.wait(
       [&] {
         return channel.finished() || engine.halted() ||
                channel.state() == Channel::State::mismatched;
       },
-      50ms);
+      limit);
   count_wait(visit, channel);
   return channel.finished() && !channel.ended();
 }
