@@ -168,14 +168,15 @@ def _check_strays(pieces: list[Piece], values: Floats, warn: Callable[[BadFile],
     warn(BadFile(cause, at=piece.place(index), fix=f"{fix}."))
 
 
-def join(source: Iterable[Piece], warn: Callable[[BadFile], None]) -> Ratings:
-    """All rows of the pieces, in their order."""
+def join(source: Iterable[Piece], warn: Callable[[BadFile], None] | None = None) -> Ratings:
+    """All rows of the pieces, in their order. With `warn`, it looks for strays."""
     pieces = [piece for piece in source if len(piece.values)]
     if not pieces:
         raise BadFile("it holds no ratings", fix="Give a file with rows of user, item and rating.")
     records = np.empty(sum(len(piece.values) for piece in pieces), RECORD)
     np.concatenate([piece.values for piece in pieces], out=records["value"])
-    _check_strays(pieces, records["value"], warn)
+    if warn:
+        _check_strays(pieces, records["value"], warn)
     user_ids = _number([piece.users for piece in pieces], records["user"])
     item_ids = _number([piece.items for piece in pieces], records["item"])
     pieces.clear()
