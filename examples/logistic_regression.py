@@ -15,7 +15,7 @@ from ssp_coll import weak_allreduce
 FEATURES, SAMPLES, BATCH, SYNCHRONOUS_STEPS = 50, 4000, 32, 5
 
 parser = argparse.ArgumentParser(description="Logistic regression by SGD on stale updates.")
-parser.add_argument("--staleness", type=int, default=2)
+parser.add_argument("--staleness", type=lambda s: s if s == "auto" else int(s), default=2)
 parser.add_argument("--steps", type=int, default=300)
 parser.add_argument("--lr", type=float, default=0.1)
 parser.add_argument("--seed", type=int, default=0)

@@ -7,7 +7,7 @@ import dataclasses
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from itertools import cycle
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -52,8 +52,10 @@ class Bucket:
         parameters: list[torch.Tensor],
         comm: Communicator,
         *,
-        staleness: int,
+        staleness: int | Literal["auto"],
+        max_staleness: int,
         algorithm: str,
+        compression: str | None,
         lead: bool,
     ) -> None:
         self.name = name
@@ -62,6 +64,11 @@ class Bucket:
         self._forms = _forms(parameters)
         self._counts = [parameter.numel() for parameter in parameters]
         device, dtype = parameters[0].device, UPDATE_DTYPES[parameters[0].dtype]
+        if compression and device.type == "cuda":
+            raise UsageError(
+                "compression is not supported for parameters on a GPU", fix="Pass compression=None."
+            )
+        self.compression = None if dtype.is_complex else compression
         count = sum(self._counts)
         self._before: torch.Tensor | None = None
         # What 16-bit parameters were too coarse to take. It is added to their next values.
@@ -69,7 +76,7 @@ class Bucket:
         if dtype != parameters[0].dtype:
             self._remainder = torch.zeros(count, dtype=dtype, device=device)
         self._lead = None
-        if lead and staleness > 0 and comm.size > 1:
+        if lead and staleness != 0 and comm.size > 1:
             # The lead is an estimate that is taken back as it was added, so 16 bits lose nothing.
             coarse = dtype if dtype.is_complex else torch.bfloat16
             self._lead = torch.zeros(count, dtype=coarse, device=device)
@@ -80,7 +87,9 @@ class Bucket:
                 count,
                 dtype,
                 staleness=staleness,
+                max_staleness=max_staleness,
                 delivery="once",
+                compression=self.compression,
                 algorithm=algorithm,
                 comm=comm,
                 device=device.type,
@@ -219,13 +228,19 @@ def level(buckets: Sequence[Bucket], is_root: bool) -> None:
 
     Unlike a broadcast, this moves all the buckets at once, through memory that they already have.
     """
+    rounded = {}
     if is_root:
         requests = deque(bucket.offer_values() for bucket in buckets)
         for bucket in buckets:
-            bucket.take_values(requests.popleft().wait())
+            if bucket.compression:
+                rounded[bucket.name] = requests.popleft().wait()
+            else:
+                bucket.take_values(requests.popleft().wait())
     flushed = flush(buckets)
-    if not is_root:
-        for bucket in buckets:
+    for bucket in buckets:
+        if bucket.name in rounded:  # A rounded value and its remainder add up exactly.
+            bucket.take_values(rounded.pop(bucket.name).add_(flushed[bucket.name]))
+        elif not is_root:
             bucket.take_values(flushed[bucket.name])
 
 

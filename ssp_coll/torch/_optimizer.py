@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 from weakref import WeakKeyDictionary
 
 import torch
@@ -39,8 +39,12 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     Args:
         optimizer: Any `torch.optim` optimizer, made once the model has its device and dtype.
-        staleness: How many exchanges this rank may be ahead of the slowest, the same on every rank.
+        staleness: How many exchanges this rank may be ahead of the slowest, the same on every rank;
+            or "auto" for the least that buys time.
+        max_staleness: The most that "auto" allows.
         algorithm: "auto", or an algorithm of `ssp_coll.weak_allreduce`.
+        compression: "bfloat16" or "int8", to send the updates of real parameters on the CPU in
+            fewer bytes. What rounding drops is sent later, at the latest by a flush.
         comm: The ranks to average over; by default those of `ssp_coll.init()`.
         lead: Whether this rank's recent updates stand in for its peers' late ones, until those
             arrive. It keeps training stable above staleness 0, and a flush leaves no trace of it.
@@ -66,8 +70,10 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self,
         optimizer: torch.optim.Optimizer,
         *,
-        staleness: int = 0,
+        staleness: int | Literal["auto"] = 0,
+        max_staleness: int = 16,
         algorithm: str = "auto",
+        compression: str | None = None,
         comm: Communicator | None = None,
         lead: bool = True,
         buffers: torch.nn.Module | None = None,
@@ -85,7 +91,9 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 f"buffers must be a module, not a {type(buffers).__name__}",
                 fix="Pass buffers=model.",
             )
-        make_signature(0, "float32", "sum", staleness, "once", algorithm)
+        make_signature(
+            0, "float32", "sum", staleness, "once", algorithm, max_staleness, compression
+        )
         self._pace = Pace(local_steps, local_seconds)
         self._module = buffers
         self.optimizer = optimizer
@@ -97,7 +105,9 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._takeover = Takeover(self._parameters(), self._comm.size)
         self._options: dict[str, Any] = {
             "staleness": staleness,
+            "max_staleness": max_staleness,
             "algorithm": algorithm,
+            "compression": compression,
             "lead": lead,
         }
         self._number = _wrapped_so_far.get(session, 0)
@@ -230,7 +240,7 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         raise UsageError("A WeakOptimizer cannot be pickled or copied", fix="Use its state_dict().")
 
     def __repr__(self) -> str:
-        return f"WeakOptimizer({self.optimizer!r}, staleness={self._options['staleness']})"
+        return f"WeakOptimizer({self.optimizer!r}, staleness={self._options['staleness']!r})"
 
     # The compiler cannot trace calls into the engine.
     @torch.compiler.disable  # type: ignore[untyped-decorator]

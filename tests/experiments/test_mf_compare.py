@@ -54,3 +54,11 @@ def test_an_option_is_varied_under_latency(compare, tmp_path):
 def test_bad_input_is_refused_before_anything_runs(compare, tmp_path, flags, cause):
     assert cause in compare(flags, status=2).stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_compression_and_auto_train_as_well(compare, tmp_path):
+    printed = compare("--sync ssp --staleness auto --compression int8,none --epochs 3").stdout
+    assert "ssp s=auto int8" in printed and "mean bound" in printed
+    errors = [run["curves"]["test RMSE"][-1]["value"] for run in runs(tmp_path)]
+    assert len(set(errors[::2])) == 2 and max(errors) - min(errors) < 0.03
+    assert [bool(run["bounds"]) for run in runs(tmp_path)] == [False, True] * 2

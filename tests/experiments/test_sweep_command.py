@@ -236,3 +236,13 @@ def test_bad_input_is_refused_before_anything_runs(script, tmp_path, words, caus
     complaint = ssp_run("sweep", "-n", 2, *words.split(), cwd=tmp_path, status=2).stderr
     assert cause in complaint and "Traceback" not in complaint
     assert not (tmp_path / "ssp-results").exists()
+
+
+def test_auto_is_a_staleness_whose_bound_is_kept(sweep, tmp_path):
+    (tmp_path / "auto.py").write_text(
+        PRELUDE.replace("int(sys.argv[1])", "sys.argv[1]")
+        + "for _ in range(3 if comm.rank == 0 else 1): step()\ncomm.barrier()\nstep()"
+    )
+    assert "ssp s=auto" in sweep("--staleness auto", "auto.py").stdout
+    (run,) = runs(tmp_path)
+    assert [[point["value"] for point in rank] for rank in run["bounds"]] == [[1, 2, 2], [1, 1]]

@@ -146,13 +146,16 @@ def test_any_runs_are_judged_alike_when_read_back(report, case):
     assert ("Best:" in text) == bool(clear) and not any(row["diverged"] for row in clear)
 
 
-def test_the_page_plots_a_second_metric_and_has_the_notes(report, tmp_path):
+def test_the_page_plots_a_second_metric_and_the_bound_and_has_the_notes(report, tmp_path):
     pytest.importorskip("matplotlib")
 
     def run(setting, seed):
-        return Outcome(curves=outcome(1).curves | outcome(1, metric="accuracy").curves, cores=1)
+        bounds = [[Point(0, 0, 1), Point(1, 1, 7), Point(3, 3, 7)]] if setting.staleness else []
+        curves = outcome(1).curves | outcome(1, metric="accuracy").curves
+        return Outcome(curves=curves, cores=1, bounds=bounds)
 
-    report(run, [Setting(ranks=2), Setting(ranks=2, staleness=1)], plots=True)
+    report(run, [Setting(ranks=2), Setting(ranks=2, staleness="auto")], plots=True)
     page = (tmp_path / "report.html").read_text()
+    assert "mean bound 5.0" in page and "s=auto" in (tmp_path / "bound.svg").read_text()
     assert "Accuracy against time" in page and "accuracy" in (tmp_path / "metric-2.svg").read_text()
     assert "2 ranks shared 1 core" in page and 'class="best"' not in page

@@ -120,9 +120,19 @@ def dlpack_and_broadcast(comm):
     assert np.array_equal(comm.broadcast(x, root=1).get(), values + 1)
 
 
+def compression(comm):
+    import cupy
+
+    x, options = cupy.asarray(np.ones(100)), {"delivery": "once", "compression": "int8"}
+    with pytest.raises(ssp_coll.UsageError, match="GPU memory"):
+        ssp_coll.weak_allreduce(x, "packed", **options)
+    on_host = ssp_coll.WeakAllreduce("packed", 100, "float64", device="cpu", **options)
+    assert np.array_equal(on_host(x).get(), np.full(100, 3))
+
+
 def test_device_arrays(any_gpu):
     with Job(3) as job:
-        for check in (every_reduction, layouts, persistent_form, dlpack_and_broadcast):
+        for check in (every_reduction, layouts, persistent_form, dlpack_and_broadcast, compression):
             job.run(check)
         job.end()
         assert job.statuses() == [0] * 3

@@ -160,3 +160,28 @@ def test_the_wrapper_keeps_no_copy_of_the_model_but_the_lead(comm, staleness, co
     held = [value for bucket in optimizer._buckets for value in vars(bucket).values()]
     assert sum(value.nbytes for value in held if torch.is_tensor(value)) == copies * 8 * 4096
     optimizer.close()
+
+
+@on_ranks(3)
+def test_compressed_updates_all_count_and_replicas_end_level(comm):
+    first = torch.randn(3000, generator=torch.Generator().manual_seed(0))
+    gradient = torch.linspace(-1, 1, 3000)
+    for staleness, algorithm, compression in [
+        (0, "hypercube", "int8"),
+        (0, "ring", "bfloat16"),
+        ("auto", "ring", "int8"),
+    ]:
+        weight = first.clone().requires_grad_()
+        options = {"staleness": staleness, "algorithm": algorithm, "compression": compression}
+        optimizer = WeakOptimizer(torch.optim.SGD([weight], 0.1), max_staleness=3, **options)
+        assert torch.equal(weight, first)
+        for _ in range(30):
+            weight.grad = gradient * comm.rank
+            optimizer.step()
+        (stats,) = optimizer.stats().values()
+        assert stats.bound in ((1, 2, 3) if staleness else (0,))
+        plain_bytes = 30 * first.nbytes * (2 if algorithm == "hypercube" else 4 / 3)
+        assert stats.bytes_sent < 0.65 * plain_bytes
+        optimizer.close()
+        assert_level(comm, [weight])
+        torch.testing.assert_close(weight, first - 3 * gradient, rtol=0, atol=2e-5)
