@@ -99,6 +99,7 @@ class Spec:
     wire_dtype: Dtype
     staleness: int
     fleeting: bool
+    in_flight: int
     pairwise: bool
     largest_block: int
     def __init__(self, dtype: Dtype, op: Op, mean: bool, once: bool, staleness: int) -> None: ...

@@ -51,10 +51,7 @@ class Arena::Block final : public Region {
       return;
     }
     enrolment_.reset();
-    {
-      std::lock_guard lock(arena_->mutex_);
-      arena_->live_.erase(key_.id);
-    }
+    arena_->forget(key_.id);
     arena_->committed_bytes_ -= committed_;
     if (const auto file = arena_->hold_file()) punch(*file, key_.arena_offset, span_);
     arena_->give_back(key_.arena_offset, span_);
@@ -118,6 +115,32 @@ std::shared_ptr<Region> Arena::allocate(size_t bytes, size_t committed, Transpor
   std::lock_guard lock(mutex_);
   live_.emplace(block->key().id, block);
   return block;
+}
+
+std::shared_ptr<Region> Arena::allocate_pooled(size_t bytes, size_t committed,
+                                               Transport* registrar) {
+  // A slab is backed whole, which a region that may never be used does not want.
+  if (bytes > Pool::largest_region_bytes() || committed == 0)
+    return allocate(bytes, committed, registrar);
+  require_file("allocate a region");
+  const uint64_t id = fresh_id();
+  const auto slice = (registrar ? registered_pool_ : plain_pool_).allocate(bytes, id, [&] {
+    return allocate(Pool::slab_bytes(), Pool::slab_bytes(), registrar);
+  });
+  const std::shared_ptr<Region> region(
+      slice.get(), [self = shared_from_this(), id, kept = slice](Region*) mutable {
+        self->forget(id);
+        kept.reset();
+      });
+  std::lock_guard lock(mutex_);
+  live_.emplace(id, region);
+  return region;
+}
+
+void Arena::forget(uint64_t id) {
+  if (birthplace_.forked()) return;
+  std::lock_guard lock(mutex_);
+  live_.erase(id);
 }
 
 std::shared_ptr<Region> Arena::find(uint64_t id) {

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "rdma/native/descriptor.hpp"
+#include "rdma/native/pool.hpp"
 #include "rdma/native/transport.hpp"
 
 namespace rdma {
@@ -16,6 +17,8 @@ class Arena : public std::enable_shared_from_this<Arena> {
 
   // `registrar`, if any, is the transport that must know the memory. That backs all of it.
   std::shared_ptr<Region> allocate(size_t bytes, size_t committed, Transport* registrar = nullptr);
+  // The same, but a small region shares a slab with others.
+  std::shared_ptr<Region> allocate_pooled(size_t bytes, size_t committed, Transport* registrar);
   // Null if the region has gone.
   std::shared_ptr<Region> find(uint64_t id);
 
@@ -35,6 +38,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
   std::shared_ptr<const Descriptor> hold_file();
   // The same, but throws TransportError in place of null. `action` follows "cannot".
   std::shared_ptr<const Descriptor> require_file(const char* action);
+  void forget(uint64_t id);
   uint64_t carve(const Descriptor& file, uint64_t bytes);
   void give_back(uint64_t offset, uint64_t bytes);
   void add_gap(uint64_t offset, uint64_t bytes);
@@ -49,6 +53,8 @@ class Arena : public std::enable_shared_from_this<Arena> {
   // Growing the file can wait for another thread's commit, so `find` does not share this one.
   std::mutex gaps_mutex_;
   std::map<uint64_t, uint64_t> gaps_;  // offset -> bytes; neighbours are merged
+
+  Pool plain_pool_, registered_pool_;
 
   std::mutex mutex_;
   std::shared_ptr<const Descriptor> file_;

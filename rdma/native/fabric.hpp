@@ -123,6 +123,10 @@ class Fabric {
   // Throws as Region::commit does. Needs no lock.
   virtual std::shared_ptr<Region> allocate(size_t bytes, size_t committed,
                                            const std::vector<int>& peers) = 0;
+  // The same, but a small region shares its mapping and registration with others. So the NIC may
+  // still take a write to it once it is gone: the caller must know that none is under way.
+  virtual std::shared_ptr<Region> allocate_pooled(size_t bytes, size_t committed,
+                                                  const std::vector<int>& peers) = 0;
 
   // A region over the caller's GPU memory, which it keeps alive. Only verbs links can write from
   // or to it. `dmabuf_fd` stays the caller's; -1 registers the address instead (nvidia-peermem).

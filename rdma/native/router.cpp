@@ -146,13 +146,22 @@ SocketLink& Router::socket_link(int peer) {
   return *route.socket_link;
 }
 
-std::shared_ptr<Region> Router::allocate(size_t bytes, size_t committed,
-                                         const std::vector<int>& peers) {
+Transport* Router::registrar_for(const std::vector<int>& peers) const {
   bool over_verbs = false;
   for (int peer : peers) {
     if (peer != rank_) over_verbs |= other(peer).transport == verbs_.get();
   }
-  return arena_->allocate(bytes, committed, over_verbs ? verbs_.get() : nullptr);
+  return over_verbs ? verbs_.get() : nullptr;
+}
+
+std::shared_ptr<Region> Router::allocate(size_t bytes, size_t committed,
+                                         const std::vector<int>& peers) {
+  return arena_->allocate(bytes, committed, registrar_for(peers));
+}
+
+std::shared_ptr<Region> Router::allocate_pooled(size_t bytes, size_t committed,
+                                                const std::vector<int>& peers) {
+  return arena_->allocate_pooled(bytes, committed, registrar_for(peers));
 }
 
 std::shared_ptr<Region> Router::enroll_device(std::shared_ptr<std::byte> memory, size_t bytes,

@@ -30,6 +30,8 @@ class Router final : public Fabric, Relay::Sockets {
   int size() const override { return static_cast<int>(peers_.size()); }
   std::shared_ptr<Region> allocate(size_t bytes, size_t committed,
                                    const std::vector<int>& peers) override;
+  std::shared_ptr<Region> allocate_pooled(size_t bytes, size_t committed,
+                                          const std::vector<int>& peers) override;
   std::shared_ptr<Region> enroll_device(std::shared_ptr<std::byte> memory, size_t bytes,
                                         int dmabuf_fd) override;
   const char* transport(int peer) const override;
@@ -59,6 +61,8 @@ class Router final : public Fabric, Relay::Sockets {
 
   bool is_open() const { return !closed_ && !birthplace_.forked(); }
   const Peer& other(int peer) const;
+  // The transport that must know memory which these peers use, if any.
+  Transport* registrar_for(const std::vector<int>& peers) const;
   Peer& other(int peer) { return const_cast<Peer&>(std::as_const(*this).other(peer)); }
   // Connects on first use.
   SocketLink& socket_link(int peer);

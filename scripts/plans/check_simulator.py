@@ -7,7 +7,9 @@ import sys
 import time
 from itertools import product
 from statistics import mean, median
+from timeit import repeat
 
+import numpy as np
 from timed import open_collective, seconds_per_call
 
 import ssp_coll
@@ -15,6 +17,7 @@ from ssp_coll._plans import RankMap, choose_algorithm
 from ssp_coll._tools.simulator.report import align
 from ssp_coll._tools.simulator.timing import Machine, call_cost, simulate
 from ssp_coll._tools.simulator.traffic import Traffic, trace
+from ssp_coll._tools.simulator.waves import CACHED
 from ssp_coll.experiments import Straggler
 
 NBYTES = 64 << 10
@@ -39,6 +42,17 @@ def sleep_overrun() -> float:
         time.sleep(COMPUTE)
         overruns.append(time.perf_counter() - start - COMPUTE)
     return float(ssp_coll.weak_allreduce(mean(overruns), "overrun", op="mean"))
+
+
+def cached_share() -> float:
+    """An operand's time from the cache over its time from memory: simulator/waves.py has it."""
+
+    def seconds_per_element(count: int) -> float:
+        a, b = np.ones((2, count), np.float32)
+        repeats = (1 << 26) // count
+        return min(repeat(lambda: np.add(a, b, out=a), number=repeats, repeat=3)) / (1 << 26)
+
+    return seconds_per_element(1 << 15) / seconds_per_element(1 << 25)
 
 
 def calibrate(comm: ssp_coll.Communicator, overrun: float) -> Machine:
@@ -90,6 +104,7 @@ def main() -> int:
         f"--reduce-gbyte {machine.fold_bandwidth / 1e9:.2f}"
     )
     print(align(rows))
+    print(f"A cached operand takes {cached_share():.2f} of the time; the model has {CACHED}.")
     load = os.getloadavg()[0]
     print(f"Worst error {worst:.1%}; the limit is {TOLERANCE:.0%}. Load average: {load:.1f}.")
     return int(worst > TOLERANCE)

@@ -122,16 +122,25 @@ class AllreduceState(Collective):
 
     def _program(self) -> list[Segment]:
         from ssp_coll._plans import program
+        from ssp_coll._plans.streaming import needs_stale_program
 
         session, count = self.session, math.prod(self.signature.shape)
-        stale = self._spec().staleness > 0
+        spec = self._spec()
+        stale = spec.staleness > 0
+        if spec.in_flight:
+            stale = needs_stale_program(self.algorithm, session.size, stale=stale)
         return program(self.algorithm, session.rank, session.rank_map, count, stale=stale)
 
     def _spec(self) -> _engine.Spec:
+        from ssp_coll._plans.streaming import in_flight_bytes
+
         signature = self.signature
         spec = native_spec(signature.dtype, signature.op, signature.staleness, signature.delivery)
         spec.patience = self.patience()
         spec.compression = _engine.Compression[signature.compression or "none"]
+        if not signature.compression:
+            nbytes = math.prod(signature.shape) * self._storage.itemsize
+            spec.in_flight = in_flight_bytes(self.algorithm, nbytes, stale=spec.staleness > 0)
         return spec
 
     @classmethod

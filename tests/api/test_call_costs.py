@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -105,3 +106,31 @@ def test_a_repeated_start_or_broadcast_checks_nothing_in_python():
     with Job(1) as job:
         [frames] = job.run(python_frames_of_other_calls)
     assert {"start", "broadcast"} <= frames and not {"view", "check_usable"} & frames
+
+
+def open_small_names(comm):
+    """How many mappings or registrations they add."""
+
+    def held():
+        mappings = Path("/proc/self/maps").read_text().count("rdma-arena")
+        counters = comm._counters()
+        return np.array([mappings, counters.get("verbs.registrations", 0)])
+
+    comm.barrier()
+    before = held()
+    for _ in range(2):  # The second round gets pages that the first has used.
+        names = [ssp_coll.WeakAllreduce(f"n{index}", 5, "int32") for index in range(100)]
+        requests = [name.start(np.full(5, index, np.int32)) for index, name in enumerate(names)]
+        for index, request in enumerate(requests):
+            assert (request.wait() == index * comm.size).all()
+        most = held() - before
+        for name in names:
+            name.close()
+        comm.barrier()
+    return most.max()
+
+
+@pytest.mark.parametrize("transport", ["tcp", pytest.param("verbs", marks=pytest.mark.verbs)])
+def test_small_names_share_their_mappings_and_registrations(transport):
+    with Job(2, transport=transport) as job:
+        assert max(job.run(open_small_names)) <= 4

@@ -1,6 +1,8 @@
 import pytest
 
+import ssp_coll
 from gpu.arrays import assert_guarantees, check_guarantees
+from support.ranks import Job
 
 SAMPLE = ("--staleness", "0,2", "--calls", "6")
 FEW = (*SAMPLE, "--algorithms", "hypercube,shard")
@@ -23,6 +25,34 @@ def test_staged_over_tcp(any_gpu):
 def test_staged_within_a_host(any_gpu, monkeypatch):
     monkeypatch.setenv("SSP_GPUDIRECT", "off")
     assert_guarantees(3, "shm", *QUICK)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "transport", "direct"), [(4, "shm", "auto"), (2, "shm", "off"), (4, "tcp", "auto")]
+)
+def test_pieces_through_small_rings(any_gpu, monkeypatch, ranks, transport, direct):
+    monkeypatch.setenv("SSP_GPUDIRECT", direct)
+    flags = "--small-rings --lengths 701 --algorithms halving_doubling --staleness 0,2 --calls 3"
+    assert_guarantees(ranks, transport, *flags.split(), "--checks", "uneven_ends")
+
+
+def memory_over_allowance(comm):
+    import cupy
+
+    nbytes, excess = 64 << 20, []
+    for staleness, arrays in (0, 2.5), (2, 4):
+        options = {"staleness": staleness, "delivery": "once", "device": "cuda"}
+        reduce = ssp_coll.WeakAllreduce(f"s{staleness}", nbytes // 4, "float32", **options)
+        assert isinstance(reduce.flush(), cupy.ndarray)  # The paths are settled by then.
+        stats = reduce.stats()
+        assert "staged" in stats.gpu_path
+        excess.append(stats.memory_bytes - arrays * nbytes - (32 << 20))
+    return max(excess)
+
+
+def test_a_staged_name_keeps_to_its_allowance_of_memory(any_gpu):
+    with Job(3, transport="tcp") as job:
+        assert max(job.run(memory_over_allowance)) <= 0
 
 
 def test_the_checks_notice_a_missing_synchronize(cuda_double):

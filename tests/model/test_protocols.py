@@ -25,7 +25,17 @@ def search(folder, model, *macros):
 
 
 @pytest.mark.parametrize(
-    "model", [["mailbox.pml"], ["mailbox.pml", "ONCE"], ["lockstep.pml"], ["rounds.pml"]]
+    "model",
+    [
+        ["mailbox.pml"],
+        ["mailbox.pml", "ONCE"],
+        ["lockstep.pml"],
+        ["rounds.pml"],
+        ["waves.pml"],
+        ["waves.pml", "WINDOW=2"],
+        ["waves.pml", "PAIR"],
+        ["waves.pml", "PAIR", "WINDOW=2"],
+    ],
 )
 def test_no_interleaving_breaks_the_protocol(tmp_path, model):
     report = search(tmp_path, *model)
@@ -41,6 +51,9 @@ def test_no_interleaving_breaks_the_protocol(tmp_path, model):
         (["mailbox.pml", "ONCE", "NO_CREDITS"], "assertion violated"),
         (["mailbox.pml", "ONCE", "NO_WAKING"], "assertion violated 0"),
         (["lockstep.pml", "SLOTS=1"], "assertion violated"),
+        (["waves.pml", "NO_CREDITS"], "unread"),
+        (["waves.pml", "NO_ATTENTION"], "assertion violated 0"),
+        (["waves.pml", "WINDOW=2", "NO_SETTING_ASIDE"], "assertion violated 0"),
         (["rounds.pml", "BY_HISTORY"], "takes_z"),
         (["rounds.pml", "NO_FENCE"], "assertion violated"),
         (["rounds.pml", "EARLY_MEETING"], "assertion violated"),

@@ -123,14 +123,15 @@ def test_auto_keeps_one_clock_up_to_64_kib():
 @pytest.mark.parametrize(
     ("hosts", "stale", "shared_memory", "expected"),
     [
-        ((0, 1), False, True, "direct"),
+        ((0, 1), False, True, "shard"),
         ((0,) * 8, False, True, "shard"),
         ((0,) * 4, True, False, "shard"),
         ((0, 1) * 4, True, True, "hierarchical"),
-        ((0, 1) * 8, True, True, "halving_doubling"),
+        ((0, 1) * 8, True, True, "hierarchical"),
         ((0, 1) * 6, True, True, "hierarchical"),
         ((0, 1) * 4, False, False, "shard"),
-        (tuple(range(16)), True, True, "halving_doubling"),
+        (tuple(range(64)), True, True, "shard"),
+        (tuple(range(65)), True, True, "halving_doubling"),
         (tuple(range(64)), False, True, "halving_doubling"),
     ],
 )

@@ -22,8 +22,8 @@ def spread(size):
     [
         ("direct", 1, 1),
         ("hypercube", 4, 4),
-        ("ring", 16, 15),
-        ("halving_doubling", 8, 7),
+        ("ring", 16, 16),
+        ("halving_doubling", 8, 8),
         ("shard", 2, 2),
         ("hierarchical", 4, 4),
     ],
@@ -81,6 +81,13 @@ def test_staleness_hides_latency_but_not_a_rank_that_is_always_slow():
     assert [even[s].iteration_seconds for s in costs] == pytest.approx([5, 2.5, 1], rel=0.01)
     assert even[0].collective_seconds == pytest.approx(4)
     assert simulate(costs, [[1, 9]] * 1000, 2)[8].iteration_seconds == pytest.approx(9, rel=0.01)
+
+
+def test_a_wave_costs_a_call_only_what_computing_has_not_hidden():
+    costs = {8: CallCost(busy=1, transit=0, period=0, background=3)}
+    for compute, in_collective in (1, 3), (3, 1), (5, 1):
+        prediction = simulate(costs, [[compute] * 2] * 100, 2)[8]
+        assert prediction.collective_seconds == pytest.approx(in_collective)
 
 
 def test_values_merge_on_a_busy_link_instead_of_queueing():

@@ -37,6 +37,7 @@ def parse_arguments():
             help="default: " + ",".join(map(str, default)),
         )
     parser.add_argument("--calls", type=int, default=12, help="in a round, beyond the staleness")
+    parser.add_argument("--small-rings", action="store_true", help="stream short arrays too")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--arrays",
@@ -55,6 +56,8 @@ def main():
     cases = guarantees.cross(given.algorithms, given.staleness, given.deliveries, given.lengths)
     arrays = pkgutil.resolve_name(given.arrays)()
     comm = ssp_coll.init()
+    if given.small_rings:
+        guarantees.small_rings().start()
     trial = Trial(comm, arrays, given.seed, given.calls)
     for name, check in guarantees.CHECKS.items():
         if name in given.checks:

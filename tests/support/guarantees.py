@@ -11,10 +11,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 
 import ssp_coll
+from ssp_coll._plans import streaming
 from support.clocks import Case, seeded
 from support.streams import Stream, hold_gil
 from support.usage import resident_bytes
@@ -28,6 +30,11 @@ PATIENCE = (0.15, 0.6, 2.4, 10.0)
 
 def cross(algorithms=ALGORITHMS, stalenesses=STALENESSES, deliveries=DELIVERIES, lengths=(37,)):
     return [Case(*case) for case in itertools.product(algorithms, stalenesses, deliveries, lengths)]
+
+
+def small_rings():
+    """Within this context, a new name's trees stream even a short array, in many pieces."""
+    return mock.patch.multiple(streaming, LARGE_BYTES=0, IN_FLIGHT_BYTES=2048)
 
 
 def even_rounds(trial, cases):

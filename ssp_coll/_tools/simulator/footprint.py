@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-
 from ssp_coll import _engine
 from ssp_coll._allreduce.signature import native_spec
-from ssp_coll._plans import Segment
+from ssp_coll._arrays.dtypes import storage_dtype
+from ssp_coll._plans import RankMap, program
+from ssp_coll._plans.streaming import in_flight_bytes, needs_stale_program
 
 
 def collective_bytes(
-    program: Sequence[Segment],
+    algorithm: str,
+    rank: int,
+    rank_map: RankMap,
+    count: int,
     *,
     dtype: str,
-    op: str,
-    staleness: int,
     delivery: str,
-    remote: Collection[int],
+    stale: bool,
 ) -> int:
-    """For one rank. `remote` are the peers not on shm. buffer() adds one more copy of the array."""
-    return _engine.allreduce_bytes(
-        program, native_spec(dtype, op, staleness, delivery), set(remote)
-    )
+    """For one rank's sum in host memory. buffer() adds one more copy of the array."""
+    spec = native_spec(dtype, "sum", int(stale), delivery)  # memory does not grow with s
+    spec.in_flight = in_flight_bytes(algorithm, count * storage_dtype(dtype).itemsize, stale=stale)
+    one_way = needs_stale_program(algorithm, rank_map.size, stale=stale)
+    remote = set(range(rank_map.size)) - set(rank_map.ranks_by_host[rank_map.hosts[rank]])
+    segments = program(algorithm, rank, rank_map, count, stale=one_way)
+    return _engine.allreduce_bytes(segments, spec, remote)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ssp_coll._plans import program
 from ssp_coll._tools.simulator.control import control_costs, setup_messages
 from ssp_coll._tools.simulator.footprint import collective_bytes
 from ssp_coll._tools.simulator.links import worst_link
@@ -71,10 +70,11 @@ def _memory(traffic: Traffic, dtype: str, delivery: str) -> int:
     mailboxes = sum_by(traffic.reader, traffic.elements * traffic.is_remote, rank_map.size)
     rank = int(np.argmax(traffic.elements_written + mailboxes))
     return collective_bytes(
-        program(traffic.algorithm, rank, rank_map, traffic.count, stale=traffic.stale),
+        traffic.algorithm,
+        rank,
+        rank_map,
+        traffic.count,
         dtype=dtype,
-        op="sum",
-        staleness=int(traffic.stale),  # memory does not grow with s
         delivery=delivery,
-        remote=set(range(rank_map.size)) - set(rank_map.ranks_by_host[rank_map.hosts[rank]]),
+        stale=traffic.stale,
     )

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ssp_coll._plans.streaming import TREES
 from ssp_coll._tools.simulator.links import worst_link
 from ssp_coll._tools.simulator.traffic import Traffic
 
-_PIECE_BYTES = 128 << 10  # at staleness 0, values cross a verbs link in pieces of this size
+_PIECE_BYTES = 128 << 10  # values cross a verbs link in pieces of about this size
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Machine:
     fold_bandwidth: float  # operands that one core reduces or copies
     message: float = 0.2e-6  # a core's time to send one message
     wakeup: float = 30e-6  # of the thread that forwards at staleness > 0
+    spare_core: bool = True  # on which that thread moves a wave while the rank computes
 
 
 class CallCost(NamedTuple):
@@ -32,6 +34,7 @@ class CallCost(NamedTuple):
     busy: float  # that a call takes when it need not wait
     transit: float  # from the last rank's call until everyone can use it
     period: float  # between two values on the busiest link; newer ones merge meanwhile
+    background: float = 0.0  # work that the next call must finish, unless computing has hidden it
 
 
 class Prediction(NamedTuple):
@@ -46,10 +49,22 @@ def call_cost(traffic: Traffic, itemsize: int, machine: Machine) -> CallCost:
     folding = traffic.elements_folded * (itemsize / machine.fold_bandwidth)
     work = float(np.max(folding + traffic.messages * machine.message))
     hops = traffic.steps * machine.latency
-    if traffic.stale:
-        return CallCost(work, hops + max(0, traffic.steps - 1) * machine.wakeup + wire, wire)
     pieces = max(1.0, traffic.count * itemsize / _PIECE_BYTES)
-    return CallCost(0.0, hops + max(wire, work) + min(wire, work) / pieces, 0.0)
+
+    def overlapped(folding: float) -> float:
+        return max(wire, folding) + min(wire, folding) / pieces
+
+    if not traffic.stale:
+        return CallCost(0.0, hops + overlapped(work), 0.0)
+    hops += max(0, traffic.steps - 1) * machine.wakeup
+    if traffic.algorithm not in TREES:
+        return CallCost(work, hops + wire, wire)
+    # A wave begins once its call has taken x, and ends before the next begins.
+    in_wave = float(traffic.elements_folded_in_wave.max()) * itemsize / machine.fold_bandwidth
+    wave = hops + overlapped(in_wave)
+    if machine.spare_core:
+        return CallCost(work, work + wave, wave, in_wave)
+    return CallCost(work + in_wave, work + wave, wave)
 
 
 def simulate(
@@ -89,7 +104,8 @@ class _Job:
         needed = self._arrivals[max(0, len(self._arrivals) - 1 - self._staleness)]
         ready = np.full_like(called, needed.everywhere)
         ready[needed.last_rank] = needed.at_last_rank
-        self._now = np.maximum(called, ready) + self._cost.busy
+        free = self._now + self._cost.background
+        self._now = np.maximum(np.maximum(called, free), ready) + self._cost.busy
         self._in_collective += float(np.mean(self._now - called))
 
     def prediction(self) -> Prediction:

@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssp_coll._plans import OWN, RankMap, Segment, program
+from ssp_coll._plans.streaming import TREES, needs_stale_program
+from ssp_coll._tools.simulator.waves import count_operands
 
 Ints = NDArray[np.int64]
 
@@ -21,7 +23,8 @@ Ints = NDArray[np.int64]
 class Traffic:
     """One call of a plan. A flow is all that one rank sends another in one step.
 
-    A stale plan has no lockstep: its flows are all in step 0, and `steps` is its longest chain.
+    Stale `direct` and `hypercube` have no lockstep: their flows are all in step 0, and `steps` is
+    the longest chain.
     """
 
     algorithm: str
@@ -36,7 +39,8 @@ class Traffic:
     elements: Ints
     # by rank
     messages: Ints
-    elements_folded: Ints
+    elements_folded: Ints  # within a call
+    elements_folded_in_wave: Ints
     elements_written: Ints
 
     @property
@@ -63,20 +67,31 @@ class _Arrays(NamedTuple):
     input_source: Ints
 
 
-def trace(algorithm: str, rank_map: RankMap, count: int, *, stale: bool) -> Traffic:
+def trace(
+    algorithm: str, rank_map: RankMap, count: int, *, stale: bool, itemsize: int = 4
+) -> Traffic:
+    """`itemsize` is that of the values that travel."""
     size = rank_map.size
-    parts, first_node = [], 0
+    one_way = needs_stale_program(algorithm, size, stale=stale)
+    parts, tree_operands, first_node = [], [], 0
     for rank in range(size):
-        segments = program(algorithm, rank, rank_map, count, stale=stale)
-        parts.append(_to_arrays(rank, segments, first_node, stale))
+        segments = program(algorithm, rank, rank_map, count, stale=one_way)
+        parts.append(_to_arrays(rank, segments, first_node))
+        if algorithm in TREES:
+            tree_operands.append(count_operands(segments, itemsize, stale=stale))
         first_node += len(parts[-1].rank)
     plan = _Arrays(*map(np.concatenate, zip(*parts, strict=True)))
     del parts
 
-    steps, step = _schedule(plan, size, stale)
+    steps, step = _schedule(plan, size, one_way)
     sender = plan.rank[plan.edge_node]
-    # Above staleness 0 the whole contribution is copied in, and a part of it is sent from there.
-    operands = np.where((plan.fan_in == 1) & stale, plan.is_result, plan.fan_in)
+    if tree_operands:
+        in_call, in_wave = np.array(tree_operands).T.astype(np.int64)
+    else:
+        # Above staleness 0 the whole contribution is copied in, and sent from there.
+        operands = np.where((plan.fan_in == 1) & stale, plan.is_result, plan.fan_in)
+        in_call = sum_by(plan.rank, plan.length * operands, size) + count * stale
+        in_wave = np.zeros_like(in_call)
     flows, flow = np.unique((step * size + sender) * size + plan.edge_reader, return_inverse=True)
     return Traffic(
         algorithm,
@@ -89,7 +104,8 @@ def trace(algorithm: str, rank_map: RankMap, count: int, *, stale: bool) -> Traf
         reader=flows % size,
         elements=sum_by(flow, plan.length[plan.edge_node], len(flows)),
         messages=np.bincount(sender, minlength=size),
-        elements_folded=sum_by(plan.rank, plan.length * operands, size) + count * stale,
+        elements_folded=in_call,
+        elements_folded_in_wave=in_wave,
         elements_written=sum_by(plan.rank, plan.length, size),
     )
 
@@ -98,15 +114,13 @@ def sum_by(groups: Ints, values: Ints, count: int) -> Ints:
     return np.bincount(groups, values, count).astype(np.int64)
 
 
-def _to_arrays(rank: int, segments: list[Segment], first_node: int, stale: bool) -> _Arrays:
+def _to_arrays(rank: int, segments: list[Segment], first_node: int) -> _Arrays:
     inputs, readers = zip(*chain.from_iterable(segment.nodes for segment in segments), strict=True)
     numbers = first_node + np.arange(len(inputs))
     sizes = [len(segment.nodes) for segment in segments]
     fan_in = np.fromiter(map(len, inputs), np.int64)
     is_result = np.zeros_like(numbers)
     is_result[np.cumsum(sizes) - 1] = 1
-    # A stale `shard` has a billion inputs at 1,024 ranks. One segment's give the longest chain.
-    traced = sizes[0] if stale else len(inputs)
     return _Arrays(
         rank=np.full_like(numbers, rank),
         segment=np.repeat(np.arange(len(segments)), sizes),
@@ -115,8 +129,8 @@ def _to_arrays(rank: int, segments: list[Segment], first_node: int, stale: bool)
         is_result=is_result,
         edge_node=np.repeat(numbers, list(map(len, readers))),
         edge_reader=np.fromiter(chain.from_iterable(readers), np.int64),
-        input_node=np.repeat(numbers[:traced], fan_in[:traced]),
-        input_source=np.fromiter(chain.from_iterable(inputs[:traced]), np.int64),
+        input_node=np.repeat(numbers, fan_in),
+        input_source=np.fromiter(chain.from_iterable(inputs), np.int64),
     )
 
 

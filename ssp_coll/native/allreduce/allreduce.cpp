@@ -5,6 +5,8 @@
 
 #include "ssp_coll/native/allreduce/lockstep.hpp"
 #include "ssp_coll/native/allreduce/stale.hpp"
+#include "ssp_coll/native/allreduce/streamed/steps.hpp"
+#include "ssp_coll/native/allreduce/streamed/waves.hpp"
 #include "ssp_coll/native/engine/engine.hpp"
 
 namespace ssp {
@@ -19,7 +21,7 @@ Layout lay_out(Group& group, const Blueprint& blueprint, bool for_same_host) {
       if (is_on(group, peer, "shm") == for_same_host) with_inbox.insert(peer);
     }
   }
-  return {blueprint.program, blueprint.spec, with_inbox};
+  return {blueprint.program, blueprint.spec, with_inbox, blueprint.gpu.has_value()};
 }
 
 std::unique_ptr<cuda::GpuMemory> make_gpu_memory(Group& group, const Blueprint& blueprint,
@@ -43,6 +45,12 @@ std::unique_ptr<Arithmetic> make_arithmetic(Group& group, const Blueprint& bluep
 
 std::shared_ptr<Allreduce> Allreduce::create(Group& group, Identity identity,
                                              const Blueprint& blueprint) {
+  if (blueprint.spec.in_flight && blueprint.spec.in_lockstep()) {
+    return std::make_shared<StepAllreduce>(group, std::move(identity), blueprint);
+  }
+  if (blueprint.spec.in_flight) {
+    return std::make_shared<WaveAllreduce>(group, std::move(identity), blueprint);
+  }
   if (blueprint.spec.in_lockstep()) {
     Blueprint adapted = blueprint;
     if (adapted.spec.compression != Compression::none) mark_packing(adapted.program, group.size());
@@ -69,7 +77,7 @@ Allreduce::Allreduce(Group& group, Identity identity, const Blueprint& blueprint
   if (gpu_) {
     std::map<int, size_t> inboxes = layout_.inboxes;
     inboxes.insert(gpu_->annex_inboxes().begin(), gpu_->annex_inboxes().end());
-    allocate(layout_.bytes, 0, layout_.neighbours, inboxes, gpu_->registered());
+    allocate(layout_.shared_bytes, 0, layout_.neighbours, inboxes, gpu_->registered());
     stats_.gpu_path = gpu_->describe();
   } else {
     allocate(layout_.bytes, layout_.committed, layout_.neighbours, layout_.inboxes);
@@ -240,8 +248,9 @@ void Allreduce::send_value(int reader, ValueNotice notice, size_t source, size_t
                            uint64_t turn, bool urgent) {
   const Layout::Part& part = layout_.parts[notice.segment];
   notice.segment = part.twin;
-  notice.is_inline = spec_.in_lockstep() && part.bytes <= sizeof notice.inline_payload &&
-                     notice.contributors > 0 && !gpu_ && !compressor_ && !address(reader).on_gpu;
+  notice.is_inline = spec_.in_lockstep() && !layout_.piece &&
+                     part.bytes <= sizeof notice.inline_payload && notice.contributors > 0 &&
+                     !gpu_ && !compressor_ && !address(reader).on_gpu;
   if (notice.is_inline) {
     std::memcpy(notice.inline_payload, at(source), part.bytes);
     stats_.bytes_sent += part.bytes;

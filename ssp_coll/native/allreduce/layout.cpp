@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ssp_coll/native/allreduce/streamed/rings.hpp"
+
 namespace ssp {
 namespace {
 
@@ -31,7 +33,7 @@ size_t lockstep_slots(const Node& node, bool is_result) {
   return is_result && !node.packs ? 0 : 1;
 }
 
-Layout::Layout(const Program& program, const Spec& spec, const std::set<int>& remote) {
+Layout::Layout(const Program& program, const Spec& spec, const std::set<int>& remote, bool on_gpu) {
   const size_t element = size_of(spec.wire_dtype());
   const bool stale = !spec.in_lockstep();
   size_t result_count = 0;
@@ -41,8 +43,13 @@ Layout::Layout(const Program& program, const Spec& spec, const std::set<int>& re
   }
   outgrows_cache = std::max(count, result_count) * element >= kOutgrowsCacheBytes;
   // Both ends of an edge must find the same window.
-  const size_t shared_bytes = spec.pairwise ? spec.largest_block : count * element;
-  window = stale && shared_bytes <= kDeepWindowBytes ? kMaxWindow : 2;
+  const size_t agreed_bytes = spec.pairwise ? spec.largest_block : count * element;
+  window = stale && agreed_bytes <= kDeepWindowBytes ? kMaxWindow : 2;
+  if (spec.in_flight) {
+    const RingShape rings(program, spec);
+    piece = rings.piece;
+    window = rings.window;
+  }
 
   // At staleness 0: this call's contribution, the last one's, and one for buffer().
   whole_slots = stale ? SIZE_MAX : 3;
@@ -53,7 +60,7 @@ Layout::Layout(const Program& program, const Spec& spec, const std::set<int>& re
     contributed_parts += contributes;
     const size_t offset = contributes ? segment.start * element : kNowhere;
     Part part{offset, segment.twin, segment.count * element, 0, {}, {}};
-    part.stride = aligned(part.bytes);
+    part.stride = aligned(piece ? piece * element : part.bytes);
     for (int peer : segment.senders()) {
       neighbours.insert(peer);
       if (remote.count(peer)) inbox_sizes[peer] += window * part.stride;
@@ -75,6 +82,11 @@ Layout::Layout(const Program& program, const Spec& spec, const std::set<int>& re
     inbox_bytes += inbox;
   }
   bytes = inbox_bytes;
+  whole_stride = aligned(count * element);
+  if (piece) {
+    place_streamed_slots(program, spec, on_gpu);
+    return;
+  }
   for (size_t index = 0; index < program.size(); ++index) {
     const Segment& segment = program[index];
     size_t slots = 0;
@@ -88,9 +100,31 @@ Layout::Layout(const Program& program, const Spec& spec, const std::set<int>& re
     for (; slots > 0; --slots, bytes += parts[index].stride) parts[index].scratch.push_back(bytes);
   }
   whole_start = bytes;
-  whole_stride = aligned(count * element);
   committed = aligned(whole_slot(whole_slots - 1), kPageBytes);
-  bytes = aligned(whole_slot(whole_slots), kPageBytes);
+  shared_bytes = bytes = aligned(whole_slot(whole_slots), kPageBytes);
+}
+
+void Layout::place_streamed_slots(const Program& program, const Spec& spec, bool on_gpu) {
+  for (size_t index = 0; index < program.size(); ++index) {
+    const OwnRings rings(Tree(program[index]), spec, on_gpu);
+    for (size_t slots = (rings.up + rings.down) * window; slots > 0; --slots) {
+      parts[index].scratch.push_back(bytes);
+      bytes += parts[index].stride;
+    }
+  }
+  const size_t ring_bytes = aligned(bytes, kPageBytes);
+  workspace = bytes;
+  whole_start = workspace + (spec.staleness > 0 ? parts[0].stride : 0);
+  whole_slots = streamed_whole_slots(spec);
+  bytes = committed = aligned(whole_slot(whole_slots), kPageBytes);
+  // The rings again on the host, and at worst mailboxes for a peer that turns out to be staged.
+  const size_t staging = on_gpu ? 3 * ring_bytes : 0;
+  const size_t with_spare = aligned(whole_slot(whole_slots + 1), kPageBytes);
+  if (with_spare + staging <= streamed_budget(spec, whole_stride)) {
+    ++whole_slots;
+    bytes = with_spare;
+  }
+  shared_bytes = on_gpu ? ring_bytes : bytes;
 }
 
 }  // namespace ssp

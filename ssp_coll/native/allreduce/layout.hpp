@@ -14,7 +14,7 @@ inline constexpr size_t kPieceBytes = 128 << 10;
 
 struct Layout {
   // `remote` are the peers that do not share memory with this rank.
-  Layout(const Program&, const Spec&, const std::set<int>& remote);
+  Layout(const Program&, const Spec&, const std::set<int>& remote, bool on_gpu = false);
 
   struct Part {
     size_t offset;  // within a whole slot, or kNowhere if this rank contributes nothing to it
@@ -28,10 +28,11 @@ struct Layout {
 
   size_t whole_slot(size_t slot) const { return whole_start + slot * whole_stride; }
 
-  size_t count = 0;             // of a contribution
+  size_t count = 0;  // of a contribution
   size_t contributed_parts = 0;
   bool outgrows_cache = false;  // a call's arrays and slots together, the last-level one
   size_t window = 0;            // values that an edge can have in flight; a power of two
+  size_t piece = 0;             // elements in a value, if the array is streamed
   std::vector<Part> parts;
   std::set<int> neighbours;
   std::map<int, size_t> inboxes;
@@ -40,8 +41,13 @@ struct Layout {
   size_t whole_slots = 0;
   size_t whole_start = 0;
   size_t whole_stride = 0;
+  size_t workspace = 0;  // room for a piece that no peer reads
   size_t bytes = 0;
-  size_t committed = 0;  // all but the last whole slot, which only buffer() brings into use
+  size_t shared_bytes = 0;  // peers use nothing beyond these
+  size_t committed = 0;     // all but the last whole slot, which only buffer() brings into use
+
+ private:
+  void place_streamed_slots(const Program&, const Spec&, bool on_gpu);
 };
 
 // How many scratch slots a node takes at staleness 0.

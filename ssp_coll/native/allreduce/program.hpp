@@ -67,6 +67,9 @@ struct Spec {
   std::optional<double> patience = {};  // as for Bound; `staleness` is then the ceiling
   Compression compression = Compression::none;
 
+  // If not 0, the array is streamed, with about this many bytes of it between the ranks at a time.
+  size_t in_flight = 0;
+
   // Pairs need credits even at staleness 0, since no step involves every rank.
   bool in_lockstep() const { return staleness == 0 && !pairwise; }
 

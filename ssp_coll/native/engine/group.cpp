@@ -27,7 +27,7 @@ Group::Group(Engine& engine, uint64_t id, std::vector<int> members)
 std::shared_ptr<rdma::Region> Group::allocate(size_t bytes, size_t committed,
                                               std::vector<int> peers) {
   for (int& peer : peers) peer = job_rank(peer);
-  return fabric_.allocate(bytes, committed, peers);
+  return fabric_.allocate_pooled(bytes, committed, peers);
 }
 
 void Group::open(const std::shared_ptr<Channel>& channel) {

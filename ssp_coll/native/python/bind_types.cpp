@@ -56,6 +56,7 @@ void bind_types(nb::module_& module) {
            "staleness"_a)
       .def_ro("staleness", &Spec::staleness)
       .def_rw("fleeting", &Spec::fleeting)
+      .def_rw("in_flight", &Spec::in_flight)
       .def_rw("pairwise", &Spec::pairwise)
       .def_rw("largest_block", &Spec::largest_block)
       .def_rw("patience", &Spec::patience, nb::for_setter(nb::arg().none()))

@@ -1,0 +1,105 @@
+#include "ssp_coll/native/allreduce/streamed/steps.hpp"
+
+#include "ssp_coll/native/engine/engine.hpp"
+
+namespace ssp {
+
+StepAllreduce::StepAllreduce(Group& group, Identity identity, const Blueprint& blueprint)
+    : StreamedAllreduce(group, std::move(identity), blueprint) {
+  own_slot_ = 0;
+}
+
+void StepAllreduce::start_segments() {
+  ++steps_;
+  if (!call_.flush) {
+    own_slot_ = call_.passed_slot >= 0 ? call_.passed_slot : lent_ == 0 ? 1 : 0;
+    has_contribution_ = !spec_.once && !spec_.fleeting && call_.x;
+  }
+  own_ = {0, call_.x || has_contribution_, call_.activity, rank_, engine_.empty_polls()};
+  if (call_.x && call_.passed_slot < 0) return;
+  for (Lane& lane : lanes_) {
+    lane.offered = end_of_step(lane);
+    if (!call_.flush) segment_taken();
+  }
+}
+
+void StepAllreduce::on_segments_finished() {
+  if (call_.flush && (call_.activities & kCalling)) {
+    has_undelivered_ = spec_.once;
+    ++steps_in_flush_;
+    return restart_segments();
+  }
+  if (call_.flush) has_contribution_ = has_undelivered_ = false;
+  steps_in_flush_ = 0;
+  finish_call();
+}
+
+size_t StepAllreduce::step(size_t segment) {
+  Lane& lane = lanes_[segment];
+  if (flowing()) {
+    if (const size_t bytes = send_up(lane)) return bytes;
+    if (can_come_down(lane)) return come_down(lane);
+  }
+  return lane.offered < end_of_step(lane) ? take_piece(lane) : 0;
+}
+
+size_t StepAllreduce::take_piece(Lane& lane) {
+  const Range range = range_of(lane, lane.offered++);
+  arithmetic_->take(in_slot(own_slot_, range), call_.x + range.start * user_size_, range.count);
+  if (lane.offered == end_of_step(lane)) segment_taken();
+  // A leaf's piece can be read at once.
+  if (flowing() && !lane.rings.up) send_up(lane);
+  return work_on(range);
+}
+
+// x has just been read, so it is nearer than its copy. The result overwrites a piece only later.
+const std::byte* StepAllreduce::own_piece(Range range) const {
+  return call_.x && !widens() ? call_.x + range.start * user_size_ : in_slot(own_slot_, range);
+}
+
+size_t StepAllreduce::come_down(Lane& lane) {
+  const uint64_t piece = lane.come_down;
+  const Range range = range_of(lane, piece);
+  Origin origin;
+  if (lane.tree.is_root()) {
+    origin = gather_subtree(lane, piece);
+  } else {
+    origin = lane.inlets.back()[piece].origin;
+    operands_.clear();
+    if (const std::byte* value = read(lane, lane.inlets.back(), piece)) operands_.push_back(value);
+  }
+  if (lane.rings.down) {
+    const size_t offset = down_offset(lane, 0, piece);
+    if (!operands_.empty()) {
+      arithmetic_->combine(at(offset), operands_, range.count);
+      operands_.assign(1, at(offset));
+    }
+    for (int child : lane.tree.children) send_piece(lane, child, piece, origin, offset);
+    engine_.fabric().flush();  // The children then work while this rank does.
+  }
+  // Only the first piece waits for whoever is late.
+  if (piece % lane.pieces == 0) note_result(origin.activities, kForever, origin.cause);
+  call_.contributors = origin.contributors;
+  if (call_.out) deliver(range, origin);
+  lane.released = ++lane.come_down;
+  if (lane.come_down == end_of_step(lane)) segment_finished();
+  return work_on(range);
+}
+
+void StepAllreduce::deliver(Range range, const Origin& origin) {
+  const bool others_still_call = call_.flush && (origin.activities & kCalling);
+  if (call_.flush && spec_.once) {
+    std::byte* undelivered = in_slot(own_slot_, range);
+    if (has_undelivered_) operands_.push_back(undelivered);
+    if (others_still_call) arithmetic_->combine(undelivered, operands_, range.count);
+  }
+  if (others_still_call) return;
+  arithmetic_->deliver(call_.out + range.start * user_size_, operands_, range.count,
+                       divisor(origin.contributors));
+}
+
+uint64_t StepAllreduce::least_clock_heard() const {
+  return call_.active && !call_.flush ? clock() - 1 : clock() + steps_in_flush_;
+}
+
+}  // namespace ssp

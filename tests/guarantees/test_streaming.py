@@ -1,0 +1,81 @@
+"""Arrays that go through rings, a few pieces at a time."""
+
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ssp_coll
+from ssp_coll._plans import streaming
+from support import guarantees
+from support.guarantees import CHECKS, cross
+from support.ranks import on_ranks
+from support.streams import Trial
+
+MIB = 1 << 20
+SHORT_CHECKS = ("even_rounds", "equal_bits", "uneven_ends", "any_order", "bound_is_no_delay")
+
+
+@on_ranks(2, 5, transports=("shm", "tcp"))
+def test_guarantees_hold_as_rings_wrap(comm):
+    algorithms = ["shard"] if comm.size == 2 else ["shard", "halving_doubling"]
+    with guarantees.small_rings():
+        for check in SHORT_CHECKS:
+            CHECKS[check](Trial(comm, calls=4), cross(algorithms, (0, 2), lengths=[1501]))
+
+
+@on_ranks(2, 5, transports=("shm", "tcp"))
+def test_memory_is_within_its_allowance(comm, name):
+    """At a size for which one more array would show, and with buffer() in use."""
+    nbytes = 40 * MIB
+    for staleness, arrays in (0, 2.5), (2, 4):
+        options = {"staleness": staleness, "delivery": "once"}
+        reduce = ssp_coll.WeakAllreduce(f"{name}{staleness}", nbytes // 4, "float32", **options)
+        assert (
+            reduce.stats().memory_bytes
+            <= (arrays - 1) * nbytes + 4 * streaming.IN_FLIGHT_BYTES + MIB
+        )
+        x = reduce.buffer()
+        x.fill(1)
+        assert (reduce(x) == comm.size).all()
+        stats = reduce.stats()
+        assert stats.copies == 0 and stats.memory_bytes <= arrays * nbytes + 32 * MIB
+        reduce.close()
+
+
+@on_ranks(2, 5)
+@pytest.mark.parametrize("delivery", ["once", "latest"])
+def test_sums_that_leave_a_side_out_never_subtract(comm, name, delivery):
+    """An infinity would become a NaN on its own rank. 16-bit floats also widen here."""
+    x = np.full(comm.size * 300, 2, np.float16)
+    x[comm.rank :: 2 * comm.size] = np.inf
+    options = {"staleness": 4, "delivery": delivery, "algorithm": "shard", "op": "mean"}
+    with guarantees.small_rings():
+        results = [ssp_coll.weak_allreduce(x, name, **options) for _ in range(6)]
+    results.append(ssp_coll.flush(name))
+    total = np.sum(results, axis=0, dtype=float) if delivery == "once" else results[-1]
+    is_infinite = np.arange(len(x)) % (2 * comm.size) < comm.size
+    expected = np.where(is_infinite, np.inf, 12 if delivery == "once" else 2)
+    np.testing.assert_allclose(total, expected, rtol=2e-3)
+
+
+@pytest.mark.cluster
+@on_ranks(2, transports=("shm", "tcp"))
+def test_two_gibibytes(comm, name):
+    x = np.arange(1 << 29, dtype=np.int32)
+    ssp_coll.weak_allreduce(x, name, out=x)
+    assert ssp_coll.stats(name).memory_bytes <= x.nbytes + 32 * MIB
+    ssp_coll.release(name)
+    for start in range(0, len(x), 1 << 24):
+        expected = 2 * np.arange(start, start + (1 << 24), dtype=np.int32)
+        assert np.array_equal(x[start : start + (1 << 24)], expected)
+
+
+@pytest.mark.verbs
+def test_small_rings_on_verbs():
+    script = Path(guarantees.__file__).with_name("check_guarantees.py")
+    flags = "--small-rings --lengths 1501 --algorithms ring --staleness 0,2 --calls 3"
+    command = ["ssp-run", "-n", "3", "--transport", "verbs", script, *flags.split()]
+    done = subprocess.run([*command, "--checks", "uneven_ends"], capture_output=True, timeout=170)
+    assert b"guarantees hold on 3 ranks over verbs" in done.stdout, done.stderr
