@@ -240,6 +240,9 @@ def test_groups_overlap_and_an_ended_rank_is_named(comm):
     if comm.rank == 1:
         with pytest.raises(MismatchError, match=r"E112.*ended without calling all_reduce"):
             dist.all_reduce(numbers(3), group=groups[1])
+        for call in dist.send, dist.recv:
+            with pytest.raises(MismatchError, match="Rank 2 ended before it matched"):
+                call(numbers(3), 2, groups[1])
     for group, _ in own:
         dist.destroy_process_group(group)
 

@@ -63,7 +63,8 @@ def test_an_out_that_cannot_hold_the_result_is_refused(comm, name):
 
 @on_ranks(3)
 def test_tensors_without_plain_memory_are_refused(comm, name):
-    for x in (torch.eye(2).to_sparse(), torch.ones(2, device="meta"), torch.ones(2).bool()):
+    eighths = torch.ones(2).to(torch.float8_e5m2)
+    for x in (torch.eye(2).to_sparse(), torch.ones(2, device="meta"), eighths):
         with pytest.raises(UsageError):
             weak_allreduce(x, name)
 

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 import ssp_coll
-from support.ranks import Job, on_ranks
+from support.ranks import on_ranks
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed: pip install torch")
 
@@ -139,17 +139,13 @@ def test_layouts_may_differ_between_ranks_and_buffers_stay_local(comm):
     assert torch.equal(mean, comm.broadcast(mean)) == (comm.rank == 0)
 
 
-def end_early_on_rank_0(comm):
-    with comm:
+@on_ranks(3)
+def test_the_others_end_level_if_rank_0_ends_early(comm):
+    with comm.split(0) as group:
         weight = torch.nn.Parameter(torch.zeros(1))
-        optimizer = WeakOptimizer(torch.optim.SGD([weight], 3), staleness=2)
+        optimizer = WeakOptimizer(torch.optim.SGD([weight], 3), staleness=2, comm=group)
         for _ in range(10 if comm.rank else 3):
             descend(optimizer, weight, -1)
         if comm.rank:
             optimizer.flush()
-    return weight.item()
-
-
-def test_the_others_end_level_if_rank_0_ends_early():
-    with Job(3) as job:
-        assert job.run(end_early_on_rank_0)[1:] == [23, 23]
+            assert weight.item() == 23

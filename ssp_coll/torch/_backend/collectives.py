@@ -40,7 +40,10 @@ class Collectives:
         if present < comm.size:
             ended = comm._session.numbers_of(comm._session.driver.ended())
             who = list_ranks(ended).capitalize() if ended else "A rank"
-            raise MismatchError(f"{who} ended without calling {call}", code="E112", ranks=ended)
+            fix = "Make the same calls on every rank of the group."
+            raise MismatchError(
+                f"{who} ended without calling {call}", code="E112", ranks=ended, fix=fix
+            )
         if digests != digest * comm.size:
             ranks_by_call: dict[str, list[int]] = {}
             for rank, number in enumerate(comm._session.numbers):

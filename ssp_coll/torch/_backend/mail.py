@@ -25,10 +25,24 @@ _SENT, _HEARD, _TAG, _BYTES = range(4)
 
 
 class _Envelopes(AllreduceState):
-    def __init__(self, pair: Communicator) -> None:
+    def __init__(self, pair: Communicator, comm: Communicator, peer: int) -> None:
+        """`peer` is the other rank's number in `comm`."""
+        self._outer, self._peer = comm._session, peer
         session, signature = pair._session, make_signature(4, "int64", "sum", 0, "once", "auto")
         with session.names.lock:
             super().__init__(session, "send/recv envelope", signature, views.NUMPY, builtin=True)
+
+    def check_handshake(self) -> bool:
+        """A peer that has ended without making the pair does not end in it."""
+        gone = self._peer in self._outer.driver.ended()
+        if not (met := super().check_handshake()) and gone:
+            raise self.peer_ended()
+        return met
+
+    def peer_ended(self) -> SspError:
+        number = self._outer.numbers[self._peer]
+        message = f"Rank {number} ended before it matched a send or a receive of this rank's"
+        return MismatchError(message, code="E112", ranks=[number], fix="Match every message.")
 
     def _warn_unwaited(self) -> None:
         """A receive from any rank leaves a call open with each rank that did not send."""
@@ -37,20 +51,18 @@ class _Envelopes(AllreduceState):
 class _Link:
     """One direction between two ranks. An envelope, which both sum, precedes each message."""
 
-    def __init__(self, pair: Communicator, peer: int) -> None:
-        """The sender is rank 0 of `pair`."""
+    def __init__(self, comm: Communicator, source: int, target: int) -> None:
         self.lane = Lane()
         self.error: SspError | None = None
-        self.pair = pair
-        self._peer = peer
-        self._envelopes = _Envelopes(pair)
+        self._pair = comm._group([source, target], "messages")
+        self._envelopes = _Envelopes(self._pair, comm, source + target - comm.rank)
         self._next: Request | None = None
 
     def send(self, data: torch.Tensor, tag: int) -> None:
         envelope = np.array([1, 0, tag, len(data)], np.int64)
         if not self._envelopes.start(envelope, None).wait()[_HEARD]:
-            raise self._peer_ended("receiving")
-        self.pair.broadcast(data, out=data)
+            raise self._envelopes.peer_ended()
+        self._pair.broadcast(data, out=data)
 
     def listen(self, *, block: bool) -> tuple[int, int] | None:
         """The tag and size of the next message, which must then be read."""
@@ -59,15 +71,11 @@ class _Link:
             return None
         envelope, self._next = self._next.wait(), None
         if not envelope[_SENT]:
-            raise self._peer_ended("sending")
+            raise self._envelopes.peer_ended()
         return int(envelope[_TAG]), int(envelope[_BYTES])
 
     def read(self, data: torch.Tensor) -> None:
-        self.pair.broadcast(None, out=data)
-
-    def _peer_ended(self, before: str) -> SspError:
-        message = f"Rank {self._peer} of the process group ended without {before} the message"
-        return MismatchError(message, code="E112", fix="Match each send with a receive.")
+        self._pair.broadcast(None, out=data)
 
 
 @dataclass(eq=False)
@@ -151,8 +159,7 @@ class Mail:
     def _link(self, source: int, target: int) -> _Link:
         with self._lock:
             if (source, target) not in self._links:
-                pair = self._comm._group([source, target], "messages")
-                self._links[source, target] = _Link(pair, source + target - self._rank)
+                self._links[source, target] = _Link(self._comm, source, target)
             return self._links[source, target]
 
     def _read_while_awaited(self, source: int, link: _Link) -> None:
