@@ -1,7 +1,15 @@
 """Bounded-staleness collectives over one-sided memory."""
 
 from ssp_coll._allreduce.request import Request
-from ssp_coll._api.allreduce import WeakAllreduce, flush, flush_all, release, stats, weak_allreduce
+from ssp_coll._api.allreduce import (
+    WeakAllreduce,
+    catch_up,
+    flush,
+    flush_all,
+    release,
+    stats,
+    weak_allreduce,
+)
 from ssp_coll._api.communicator import Communicator, init
 from ssp_coll._api.everything import flush_everything
 from ssp_coll._api.record import record
@@ -12,6 +20,7 @@ from ssp_coll._errors import (
     DeadlockError,
     MismatchError,
     PeerLostError,
+    RankLostWarning,
     ResourceError,
     SlowRankWarning,
     SlowTransportWarning,
@@ -31,6 +40,7 @@ __all__ = [
     "DeadlockError",
     "MismatchError",
     "PeerLostError",
+    "RankLostWarning",
     "Request",
     "ResourceError",
     "SlowRankWarning",
@@ -43,6 +53,7 @@ __all__ = [
     "UnwaitedRequestWarning",
     "UsageError",
     "WeakAllreduce",
+    "catch_up",
     "converged",
     "flush",
     "flush_all",

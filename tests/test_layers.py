@@ -14,6 +14,7 @@ LAYERS = [
     {"_arrays", "_plans", "_bootstrap"},
     {"_runtime"},
     {"_allreduce", "_table", "_launchers"},
+    {"_elastic"},
     {"_api"},
     {"__init__"},
     {"torch", "launch"},

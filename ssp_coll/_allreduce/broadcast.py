@@ -52,7 +52,7 @@ class Broadcaster:
             if type(outcome) is np.ndarray:
                 return outcome
             sent = outcome is not None
-            arguments = _check(session, x, root, out)
+            arguments = check_arguments(session.rank, session.size, x, root, out)
             if sent:
                 [header] = outcome
             else:
@@ -133,9 +133,9 @@ class Broadcaster:
             raise
 
 
-def _check(session: Session, x: Any, root: Any, out: Any) -> _Arguments:
-    root = check_integer("root", root, 0, session.size - 1)
-    is_root = root == session.rank
+def check_arguments(rank: int, size: int, x: Any, root: Any, out: Any) -> _Arguments:
+    root = check_integer("root", root, 0, size - 1)
+    is_root = root == rank
     given = views.view(x) if is_root or x is not None else None
     if given and isinstance(x, bytes | bytearray) and not isinstance(x, np.generic):
         given = given._replace(kind=Kind("bytes" if isinstance(x, bytes) else "bytearray"))

@@ -18,7 +18,7 @@ from ssp_coll._runtime.waiting import wait
 def flush_name(session: Session, name: str) -> Any:
     session.check_open()
     if not session.names.get(name):
-        _learn(session, name)
+        learn_name(session, name)
     if not isinstance(state := session.names.get(name), AllreduceState):
         raise UsageError(f"{name!r} is a table", fix="Call its own flush().")
     return flush_together([state])[0]
@@ -64,13 +64,13 @@ class _UnknownName(Condition):
         offer = next((o for o in offers if json.loads(o.context)["refusals"] <= refusals), None)
         with session.names.lock:
             if offer and not session.names.get(self._name):
-                AllreduceState.adopt(session, self._key, offer)
+                (session.adopter or AllreduceState.adopt)(session, self._key, offer)
             known = bool(session.names.get(self._name))
         self.unknown_to_all = nobody_left and not known
         return known or nobody_left
 
 
-def _learn(session: Session, name: str) -> None:
+def learn_name(session: Session, name: str) -> None:
     condition = _UnknownName(session, name)
     try:
         session.meetings.come(condition.topic)

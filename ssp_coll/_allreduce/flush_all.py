@@ -161,8 +161,9 @@ class _FlushAll(Condition):
                 for key in new:
                     if (earlier := self._unclaimed(name_of(key))) and earlier.key != key:
                         self._outdate(earlier)
+                adopt = session.adopter or AllreduceState.adopt
                 self.include(
-                    AllreduceState.adopt(session, key, offer, by_flush_all=True)
+                    adopt(session, key, offer, by_flush_all=True)
                     for key, offer in new.items()
                     if not session.names.get(name_of(key))
                 )

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
 
 from ssp_coll._allreduce.fast_call import FastCall
 from ssp_coll._allreduce.flush import flush_name, flush_together
 from ssp_coll._allreduce.flush_all import flush_all as flush_every_name
 from ssp_coll._allreduce.request import Request
-from ssp_coll._allreduce.signature import make_signature
+from ssp_coll._allreduce.signature import Signature, make_signature
+from ssp_coll._allreduce.state import AllreduceState
 from ssp_coll._api.by_name import fast_call_for, open_state, with_native_front
-from ssp_coll._api.communicator import Communicator, session_of
+from ssp_coll._api.communicator import Communicator, communicator_of
 from ssp_coll._arrays import cuda, views
 from ssp_coll._arrays.devices import HOST, current_gpu
+from ssp_coll._arrays.dtypes import storage_dtype
 from ssp_coll._common.checks import as_arguments, check_name
 from ssp_coll._errors import UsageError
 from ssp_coll._runtime.collective import Collective
 from ssp_coll._runtime.observer import timed
-from ssp_coll._runtime.session import Session
 from ssp_coll._runtime.stats import Stats
+
+if TYPE_CHECKING:
+    from ssp_coll._elastic.lasting import Lasting
 
 
 @with_native_front
@@ -80,7 +88,32 @@ def weak_allreduce(
         "algorithm": algorithm,
         "compression": compression,
     }
-    return fast_call_for("weak_allreduce", session_of(comm), x, out, name, terms)(x, out)
+    if group := (comm := communicator_of(comm))._lasting:
+        return _with_min_size().call_by_name(group, x, out, name, terms)
+    return fast_call_for("weak_allreduce", comm._session, x, out, name, terms)(x, out)
+
+
+@timed
+def catch_up(name: str, *, comm: Communicator | None = None) -> Any:
+    """Brings a rank that replaces a lost one into a name. Until then it holds nobody up there.
+
+    Args:
+        name: An allreduce that this rank has opened, or that others have used.
+        comm: The communicator, if not the default one.
+
+    Returns:
+        In a replacement, the sum of all results so far ("once") or the current result ("latest").
+        On any other rank, zeros.
+
+    Raises:
+        UsageError: The name is unknown, or has an unfinished call.
+        SspError: The job has failed.
+    """
+    if group := (comm := communicator_of(comm))._lasting:
+        return _with_min_size().catch_up_by_name(group, check_name(name))
+    if not isinstance(state := _collective(comm, name), AllreduceState):
+        raise UsageError(f"{name!r} is a table", fix="A table needs no catch_up().")
+    return _zeros(state)
 
 
 @timed
@@ -100,7 +133,9 @@ def flush(name: str, *, comm: Communicator | None = None) -> Any:
         UsageError: No rank has used the name, or it has an unfinished call here.
         SspError: The wait can never end; see `ssp_coll.weak_allreduce`.
     """
-    return flush_name(session_of(comm), check_name(name))
+    if group := (comm := communicator_of(comm))._lasting:
+        return _with_min_size().operations.flush_name(group, check_name(name))
+    return flush_name(comm._session, check_name(name))
 
 
 @timed
@@ -117,7 +152,9 @@ def flush_all(*, comm: Communicator | None = None) -> dict[str, Any]:
         UsageError: A name has an unfinished call on this rank.
         SspError: The wait can never end; see `ssp_coll.weak_allreduce`.
     """
-    return flush_every_name(session_of(comm))
+    if group := (comm := communicator_of(comm))._lasting:
+        return dict(_with_min_size().operations.flush_all([group])[0])
+    return flush_every_name(comm._session)
 
 
 def stats(name: str, *, comm: Communicator | None = None) -> Stats:
@@ -133,7 +170,7 @@ def stats(name: str, *, comm: Communicator | None = None) -> Stats:
     Raises:
         UsageError: The name is not open on this rank.
     """
-    return _collective(session_of(comm), name).stats()
+    return _collective(communicator_of(comm), name).stats()
 
 
 def release(name: str, *, comm: Communicator | None = None) -> None:
@@ -146,10 +183,10 @@ def release(name: str, *, comm: Communicator | None = None) -> None:
     Raises:
         UsageError: The name is not open on this rank.
     """
-    session = session_of(comm)
-    session.check_open()
-    if not session.names.was_released_for_program(check_name(name)):
-        _collective(session, name).release()
+    comm = communicator_of(comm)
+    (comm._lasting or comm._session).check_open()
+    if comm._lasting or not comm._session.names.was_released_for_program(check_name(name)):
+        _collective(comm, name).release()
 
 
 class WeakAllreduce(FastCall):
@@ -179,6 +216,7 @@ class WeakAllreduce(FastCall):
     """
 
     __module__ = "ssp_coll"
+    _lasting: Lasting | None = None
 
     def __init__(
         self,
@@ -201,16 +239,16 @@ class WeakAllreduce(FastCall):
         signature = make_signature(
             shape, dtype, op, staleness, delivery, algorithm, max_staleness, compression
         )
-        session = session_of(comm)
-        session.check_open()
+        form = "torch" if type(dtype).__module__ == "torch" else "array"
+        comm = communicator_of(comm)
+        (comm._lasting or comm._session).check_open()
+        kind = views.Kind(form, current_gpu(form) if device == "cuda" else HOST)
+        if comm._lasting:
+            _with_min_size().make_lasting(self, comm._lasting, name, signature, kind)
+            return
+        session = comm._session
         with session.names.lock:
-            if getattr(session.names.get(name), "claimed", False):
-                raise UsageError(
-                    f"The name {name!r} is already in use",
-                    fix="Give each quantity its own name, or close the earlier one on every rank.",
-                )
-            form = "torch" if type(dtype).__module__ == "torch" else "array"
-            kind = views.Kind(form, current_gpu(form) if device == "cuda" else HOST)
+            check_unclaimed(name, session.names.get(name))
             undecided = device is None and cuda.in_use()
             state = open_state(
                 "weak_allreduce", session, name, signature, kind, follow_first_call=undecided
@@ -252,6 +290,19 @@ class WeakAllreduce(FastCall):
         return self._state.clock()
 
     @timed
+    def catch_up(self) -> Any:
+        """Brings a replacement into the name, as `ssp_coll.catch_up` does, and sets its `clock`.
+
+        Returns:
+            What `ssp_coll.catch_up` returns.
+
+        Raises:
+            UsageError: The name is closed, or has an unfinished call.
+            SspError: The job has failed.
+        """
+        return _zeros(self._state)
+
+    @timed
     def flush(self) -> Any:
         """Ends the name's round, as `ssp_coll.flush` does.
 
@@ -276,13 +327,51 @@ class WeakAllreduce(FastCall):
         """Frees the name, as `ssp_coll.release` does. A second call is harmless."""
         self._state.release()
 
+    def _terms(self) -> tuple[str, Signature]:
+        return self._state.label, self._state.signature
+
     def __repr__(self) -> str:
-        given = as_arguments(self._state.signature._asdict())
+        label, signature = self._terms()
+        given = as_arguments(signature._asdict())
         terms = (f"{field}={value!r}" for field, value in given.items() if value is not None)
-        return f"WeakAllreduce({self._state.label}, {', '.join(terms)})"
+        return f"WeakAllreduce({label}, {', '.join(terms)})"
 
 
-def _collective(session: Session, name: str) -> Collective:
-    if collective := session.names.get(check_name(name)):
+def catch_up_together(allreduces: Sequence[WeakAllreduce]) -> list[Any]:
+    """As `catch_up` of each, at one moment."""
+    if allreduces and allreduces[0]._lasting:
+        return list(_with_min_size().operations.catch_up([each._lasting for each in allreduces]))
+    return [each.catch_up() for each in allreduces]
+
+
+def flush_several(allreduces: Sequence[WeakAllreduce]) -> list[Any]:
+    """As `flush` of each, all under way at once."""
+    if allreduces and allreduces[0]._lasting:
+        names = [each._lasting for each in allreduces]
+        return list(timed(_with_min_size().operations.flush_together)(names))
+    return flush_together([each._state for each in allreduces])
+
+
+def check_unclaimed(name: str, holder: object) -> None:
+    if getattr(holder, "claimed", False):
+        raise UsageError(
+            f"The name {name!r} is already in use",
+            fix="Give each quantity its own name, or close the earlier one on every rank.",
+        )
+
+
+def _with_min_size() -> Any:
+    """The module that has these calls for a job with `min_size`. No other job imports it."""
+    return import_module("ssp_coll._api.lasting")
+
+
+def _zeros(state: AllreduceState) -> Any:
+    state.check_usable()
+    shape, dtype = state.signature.shape, state.signature.dtype
+    return state.kind.wrap(np.zeros(shape, storage_dtype(dtype)), dtype)
+
+
+def _collective(comm: Communicator, name: str) -> Collective | Lasting:
+    if collective := (comm._lasting or comm._session.names).get(check_name(name)):
         return collective
     raise UsageError(f"This rank has no collective named {name!r}", code="E106")

@@ -68,12 +68,16 @@ def open_state(
     if not isinstance(state, AllreduceState):
         raise UsageError(f"The name {name!r} belongs to a table", code="E102")
     _check_owner(call, state)
-    first, now = as_arguments(state.signature._asdict()), as_arguments(signature._asdict())
+    check_unchanged(name, state.signature, signature)
+    state.claimed = True
+    return state
+
+
+def check_unchanged(name: str, earlier: Signature, signature: Signature) -> None:
+    first, now = as_arguments(earlier._asdict()), as_arguments(signature._asdict())
     changes = [f"{f}={old!r}, not {now[f]!r}" for f, old in first.items() if old != now.get(f, old)]
     if changes:
         raise UsageError(f"{name!r} was first used with {'; '.join(changes)}", code="E102")
-    state.claimed = True
-    return state
 
 
 def _check_owner(call: str, state: AllreduceState) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numbers
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,9 +16,12 @@ from ssp_coll._common.checks import check_integer
 from ssp_coll._common.log import show_log
 from ssp_coll._errors import UsageError
 from ssp_coll._runtime import shutdown
-from ssp_coll._runtime.at_exit import close_at_exit
+from ssp_coll._runtime.at_exit import call_at_exit, close_at_exit
 from ssp_coll._runtime.observer import timed_as_blocked
-from ssp_coll._runtime.session import Session
+from ssp_coll._runtime.session import FlushListener, Session
+
+if TYPE_CHECKING:
+    from ssp_coll._elastic.group import LastingGroup
 
 _DEFAULT_TIMEOUT = 300.0
 _MPI_UNDEFINED = -32766  # in MPICH, Open MPI and the standard ABI
@@ -31,6 +34,8 @@ class Communicator:
     """A group of ranks, made by `init` or `split`. As a context manager it closes itself."""
 
     __module__ = "ssp_coll"
+    _lasting: LastingGroup | None = None
+    """With `min_size`, what a subclass has in the place of a session."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -56,6 +61,16 @@ class Communicator:
     def transport(self) -> str:
         """One of shm, verbs and tcp, or for a mix of them a name like "shm+verbs"."""
         return self._session.transport
+
+    @property
+    def alive(self) -> tuple[int, ...]:
+        """The ranks that have not been lost, in rising order. Only `min_size` makes them fewer."""
+        return tuple(range(self.size))
+
+    @property
+    def rejoined(self) -> bool:
+        """Whether this process replaces a lost rank."""
+        return False
 
     @timed_as_blocked
     def barrier(self) -> None:
@@ -111,7 +126,7 @@ class Communicator:
         elif color is not None and color < 0:
             raise UsageError(f"color is {color}", fix="Pass 0 or more, or None for no group.")
         key = self.rank if key is None else _check_int64("key", key)
-        ranks = builtins.choose_group(self._session, color, key)
+        ranks = self._choose_group(color, key)
         return self._group(ranks, "split") if ranks else None
 
     def close(self) -> None:
@@ -121,6 +136,20 @@ class Communicator:
             SspError: A rank failed meanwhile, or in a group, the wait can never end.
         """
         self._close("")
+
+    def leave(self) -> None:
+        """Hands over all contributions, and leaves the whole job without waiting for its end.
+
+        Every communicator of this rank is then closed. A signal handler may call it.
+
+        Raises:
+            UsageError: The job has no `min_size`.
+            SspError: The job has failed.
+        """
+        raise UsageError(
+            "leave() needs a job that can go on without this rank",
+            fix="Pass min_size to init() on every rank, or --min-size to ssp-run.",
+        )
 
     def __enter__(self) -> Communicator:
         return self
@@ -140,8 +169,29 @@ class Communicator:
         """A group that only its members make, each with the same arguments. It never waits."""
         return Communicator(self._session.group(ranks, tag))
 
+    def _choose_group(self, color: int | None, key: int) -> list[int]:
+        return builtins.choose_group(self._session, color, key)
+
+    def _first_present_rank(self) -> int:
+        return builtins.first_present_rank(self._session)
+
+    def _listen_to_flush_all(self, listener: FlushListener) -> Callable[[], None]:
+        return self._session.listen_to_flush_all(listener)
+
+    def _is_closed(self) -> bool:
+        return self._session.closed
+
+    def _check_not_forked(self) -> None:
+        if self._session.driver.forked:
+            self._session.check_open()
+
+    def _set_timeout(self, seconds: float) -> None:
+        self._session.set_timeout(seconds)
+
     def _family(self) -> list[Communicator]:
-        by_session = {comm._session: comm for comm in list(FAST_CALLS) if comm}
+        by_session = {
+            comm._session: comm for comm in list(FAST_CALLS) if comm and not comm._lasting
+        }
         return [by_session[session] for session in self._session.family() if session in by_session]
 
     def _close(self, failure: str) -> None:
@@ -169,7 +219,11 @@ _default: Communicator | None = None
 
 
 def init(
-    mpi_comm: Any = None, *, transport: str = "auto", timeout: float | None = None
+    mpi_comm: Any = None,
+    *,
+    transport: str = "auto",
+    timeout: float | None = None,
+    min_size: int | None = None,
 ) -> Communicator:
     """Joins the job that started this process, or the ranks of an mpi4py communicator.
 
@@ -180,6 +234,8 @@ def init(
         transport: "shm", "verbs", "tcp", or "auto" for SSP_TRANSPORT or the best to each peer.
         timeout: The seconds that a wait may last without progress from the awaited ranks. None
             means SSP_TIMEOUT, or 300. Given to a later call, it replaces the earlier value.
+        min_size: The job goes on when ranks are lost, for as long as this many live. None means
+            SSP_MIN_SIZE, or that it fails with its first lost rank.
 
     Returns:
         The communicator. Without `mpi_comm`, that is the earlier call's while it is open.
@@ -198,16 +254,18 @@ def init(
         )
     if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout > 0):
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    if _default and _default._session.driver.forked:
-        _default._session.check_open()
+    if min_size is not None:
+        min_size = check_integer("min_size", min_size, 1, 2**31)
+    if _default:
+        _default._check_not_forked()
 
     with _lock:
-        if mpi_comm is None and _world and not _world._session.closed:
-            return _reuse(_world, transport, timeout)
-        comm = _join(mpi_comm, transport, timeout)
+        if mpi_comm is None and _world and not _world._is_closed():
+            return _reuse(_world, transport, timeout, min_size)
+        comm = _join(mpi_comm, transport, timeout, min_size)
         if mpi_comm is None:
             _world = comm
-        if _default is None or _default._session.closed:
+        if _default is None or _default._is_closed():
             _default = comm
             FAST_CALLS[None] = FAST_CALLS[comm]
     return comm
@@ -215,7 +273,7 @@ def init(
 
 def joined_world() -> Communicator | None:
     """What `init()` would return, if it need not join for that."""
-    return _world if _world and not _world._session.closed else None
+    return _world if _world and not _world._is_closed() else None
 
 
 def communicator_of(comm: Communicator | None) -> Communicator:
@@ -239,7 +297,9 @@ def _check_int64(argument: str, value: Any) -> int:
     return check_integer(argument, value, -(2**63), 2**63 - 1)
 
 
-def _join(mpi_comm: Any, transport: str, timeout: float | None) -> Communicator:
+def _join(
+    mpi_comm: Any, transport: str, timeout: float | None, min_size: int | None
+) -> Communicator:
     from ssp_coll import _bootstrap
     from ssp_coll._common.settings import load_settings
 
@@ -249,6 +309,15 @@ def _join(mpi_comm: Any, transport: str, timeout: float | None) -> Communicator:
     if transport == "auto":
         transport = settings.transport
     timeout = float(timeout or settings.timeout or _DEFAULT_TIMEOUT)
+    if min_size := min_size or settings.min_size:
+        from ssp_coll._api.lasting import LastingCommunicator, refuse
+        from ssp_coll._elastic.joining import join
+
+        if mpi_comm is not None:
+            refuse("An MPI communicator")
+        comm = LastingCommunicator(join(min_size, settings, transport, timeout).world)
+        call_at_exit(comm._close)
+        return comm
     job = _bootstrap.join(mpi_comm, timeout=timeout, settings=settings)
     try:
         session = Session(job, settings, transport, timeout, builtins.join_as_ended_rank)
@@ -258,12 +327,19 @@ def _join(mpi_comm: Any, transport: str, timeout: float | None) -> Communicator:
     return Communicator(session)
 
 
-def _reuse(comm: Communicator, transport: str, timeout: float | None) -> Communicator:
+def _reuse(
+    comm: Communicator, transport: str, timeout: float | None, min_size: int | None
+) -> Communicator:
     if transport not in ("auto", comm.transport):
         raise UsageError(
             f"The job is already connected over {comm.transport}, not {transport}",
             fix="Call init(transport=...) before anything else, or close the communicator first.",
         )
+    if min_size and min_size != (comm._lasting and comm._lasting.job.min_size):
+        raise UsageError(
+            f"The job has already been joined without min_size={min_size}",
+            fix="Call init(min_size=...) before anything else.",
+        )
     if timeout:
-        comm._session.set_timeout(float(timeout))
+        comm._set_timeout(float(timeout))
     return comm

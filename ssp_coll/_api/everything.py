@@ -29,6 +29,10 @@ def flush_everything(*, comm: Communicator | None = None) -> dict[Communicator, 
         SspError: The wait can never end; see `ssp_coll.weak_allreduce`.
     """
     comm = communicator_of(comm)
+    if comm._lasting:
+        from ssp_coll._api import lasting
+
+        return lasting.flush_everything(comm)
     comm._session.check_open()
     family = comm._family()
     sessions = [member._session for member in family]

@@ -34,7 +34,11 @@ _SILENCE_SECONDS = 2.0  # Doubled after each attempt that it ends.
 _Steps = Generator[int, bytes, None]
 
 
-class _WrongSecret(ConnectionError):
+class _Stranger(ConnectionError):
+    pass
+
+
+class _WrongSecret(_Stranger):
     pass
 
 
@@ -57,7 +61,7 @@ def _listener_steps(link: MessageSocket, secret: bytes, rank: int) -> _Steps:
 
 def _caller_steps(link: MessageSocket, secret: bytes, rank: int) -> _Steps:
     if (yield len(MAGIC)) != MAGIC:
-        raise ConnectionError(0, "another program listens there")
+        raise _Stranger(0, "another program listens there")
     nonce = yield _NONCE_BYTES
     claim = rank.to_bytes(_RANK_BYTES, "big") + os.urandom(_NONCE_BYTES)
     link.write(claim + _proof(secret, b"caller", link.rank, nonce + claim))
@@ -173,6 +177,8 @@ class Dialer:
         """When to dial each address, unless an attempt has been answered by then."""
         self._silence = dict.fromkeys(addresses, _SILENCE_SECONDS)
         self.secret_refused = False
+        self.refused: set[str] = set()
+        """The addresses at which a host has answered that the peer is not there."""
         self.advance(set())
 
     def sockets(self) -> list[socket.socket]:
@@ -200,6 +206,8 @@ class Dialer:
                 if error.errno in (errno.EMFILE, errno.ENFILE):
                     raise
                 self.secret_refused |= isinstance(error, _WrongSecret)
+                if isinstance(error, ConnectionRefusedError | _Stranger):
+                    self.refused.add(host)
                 self._outcomes[host] = error.strerror or outcome
                 self._due[host] = now + _RETRY_SECONDS
                 self._hang_up(host)

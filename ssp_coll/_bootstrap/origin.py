@@ -69,14 +69,27 @@ class Origin:
 
     def rendezvous(self, generation: int, timeout: float) -> Rendezvous:
         """`generation` counts the jobs that this process has joined before."""
+        rank, size = self.place()
+        return Rendezvous() if size == 1 else self._meet(rank, size, generation)
+
+    def place(self) -> tuple[int, int]:
+        """This process's rank, and the job's size."""
         if not self.size_variable:
-            return Rendezvous()
+            return 0, 1
         rank, size = self._number(self.rank_variable), self._number(self.size_variable)
         if rank >= size:
             raise UsageError(
                 f"{self.rank_variable}={rank} is not below {self.size_variable}={size}", code="E107"
             )
-        return Rendezvous() if size == 1 else self._meet(rank, size, generation)
+        return rank, size
+
+    def ends_survivors(self) -> bool:
+        """Whether the launcher ends every rank when one of them fails."""
+        return False
+
+    def is_on_one_host(self) -> bool:
+        """False unless it is known."""
+        return False
 
     def _meet(self, rank: int, size: int, generation: int) -> Rendezvous:
         if address := self.environ.get("SSP_RENDEZVOUS"):
@@ -120,6 +133,9 @@ class _SspRun(Origin):
     marks = (launcher_log.VARIABLE,)
     rank_variable, size_variable = "SSP_RUN_RANK", "SSP_RUN_SIZE"
 
+    def is_on_one_host(self) -> bool:
+        return True
+
     def _meet(self, rank: int, size: int, generation: int) -> Rendezvous:
         notes = launcher_log.LauncherLog.inherit(self.environ[launcher_log.VARIABLE])
         return LauncherLogRendezvous(rank, size, notes, generation)
@@ -156,6 +172,9 @@ class _Torchrun(Origin):
     marks = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
     rank_variable, size_variable = "RANK", "WORLD_SIZE"
 
+    def ends_survivors(self) -> bool:
+        return True
+
     def _meet_unaided(self, rank: int, size: int, generation: int) -> Rendezvous:
         # Not the restart count: an agent counts only the failures of its own workers.
         run = self._values("TORCHELASTIC_RUN_ID", "MASTER_PORT")
@@ -186,10 +205,16 @@ class _Srun(Origin):
     def present(self) -> bool:
         return in_slurm_step(self.environ) and not _typed_in_sruns_shell(self.environ)
 
+    def ends_survivors(self) -> bool:
+        return self.environ.get("SLURM_KILL_BAD_EXIT", "0") != "0"
+
+    def is_on_one_host(self) -> bool:
+        return self.environ.get("SLURM_STEP_NUM_NODES") == "1"
+
     def _meet_unaided(self, rank: int, size: int, generation: int) -> Rendezvous:
         step = self._values(*_SLURM_JOB, "SLURM_STEP_ID")
-        one_host = self.environ.get("SLURM_STEP_NUM_NODES") == "1"
-        return FileRendezvous(rank, size, self._key(generation, *step), one_host=one_host)
+        key = self._key(generation, *step)
+        return FileRendezvous(rank, size, key, one_host=self.is_on_one_host())
 
 
 class _Mpiexec(Origin):
@@ -199,6 +224,9 @@ class _Mpiexec(Origin):
 
     def present(self) -> bool:
         return any(self._values(*self.marks))
+
+    def ends_survivors(self) -> bool:
+        return True
 
     def size(self) -> int | None:
         sizes = [name for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE") if name in self.environ]

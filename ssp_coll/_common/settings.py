@@ -22,6 +22,7 @@ class Settings:
     transport: str = "auto"
     timeout: float | None = None
     """Seconds, in place of the default timeout."""
+    min_size: int | None = None
     socket_ifname: str | None = None
     topology: Path | None = None
     trace: Path | None = None
@@ -49,6 +50,12 @@ def _integer(text: str) -> int:
         return int(text)
     except ValueError:
         raise ValueError("it must be a whole number") from None
+
+
+def _count(text: str) -> int:
+    if (value := _integer(text)) < 1:
+        raise ValueError("it must be at least 1")
+    return value
 
 
 def _hexadecimal(text: str) -> int:
@@ -90,6 +97,7 @@ _Parsers = dict[str, tuple[str, Callable[[str], Any]]]
 _GENERAL: _Parsers = {
     "SSP_TRANSPORT": ("transport", _one_of(*TRANSPORTS)),
     "SSP_TIMEOUT": ("timeout", _timeout),
+    "SSP_MIN_SIZE": ("min_size", _count),
     "SSP_SOCKET_IFNAME": ("socket_ifname", lambda text: ",".join(_names(text))),
     "SSP_TOPOLOGY": ("topology", _path),
     "SSP_TRACE": ("trace", _path),

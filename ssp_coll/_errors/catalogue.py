@@ -129,6 +129,30 @@ _ENTRIES = (
         "Read that rank's output for the first error, then restart the job.",
     ),
     Entry(
+        "E202",
+        "PeerLostError",
+        "Voted out",
+        "In a job with min_size, the others went on without this rank, which was stopped, stuck or "
+        "cut off for the timeout.",
+        "Exit, and start a replacement; if the rank was only slow, raise init(timeout=...).",
+    ),
+    Entry(
+        "E203",
+        "PeerLostError",
+        "No job to rejoin",
+        "A replacement found its job over or out of reach, has another secret, or wants a rank "
+        "that is still held.",
+        "Give a replacement the lost rank's environment, and each new job an empty SSP_JOB_DIR.",
+    ),
+    Entry(
+        "E204",
+        "PeerLostError",
+        "A table has lost rows",
+        "In a job with min_size, a rank was lost that held the only copy of some rows.",
+        "Make the table with replicas=2. Close this one on every rank, make it again, and load a "
+        "checkpoint.",
+    ),
+    Entry(
         "E210",
         "CollectiveTimeout",
         "Rank too slow",

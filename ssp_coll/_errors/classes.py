@@ -106,6 +106,12 @@ class SlowRankWarning(SspWarning):
     __module__ = "ssp_coll"
 
 
+class RankLostWarning(SspWarning):
+    """A job with `min_size` has lost a rank, and goes on without it."""
+
+    __module__ = "ssp_coll"
+
+
 class UnwaitedRequestWarning(SspWarning):
     """A request was dropped, or its collective closed, before anyone waited for it."""
 

@@ -7,6 +7,7 @@ import dis
 import inspect
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 
 from ssp_coll import _engine
@@ -19,7 +20,21 @@ _RUNNER = "ssp_run_rank"  # _launchers/run_rank.py, when ssp-run started this pr
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
+_closers: list[Callable[[str], None]] = []
+
+
 def close_at_exit(session: Session) -> None:
+    _watch_exit()
+    open_sessions.append(session)
+
+
+def call_at_exit(closer: Callable[[str], None]) -> None:
+    """`closer` is told why the program has failed, or nothing. It may be called twice."""
+    _watch_exit()
+    _closers.append(closer)
+
+
+def _watch_exit() -> None:
     if _RUNNER not in sys.modules:
         _engine.watch_system_exit()
     # Once, and after mpi4py's import, so that it runs before anything that MPI does at exit.
@@ -29,7 +44,6 @@ def close_at_exit(session: Session) -> None:
         # atexit comes after non-daemon threads have been joined, which may be never.
         with suppress(RuntimeError):
             threading._register_atexit(_report_failing_exit)  # type: ignore[attr-defined]
-    open_sessions.append(session)
 
 
 def _ending() -> BaseException:
@@ -63,6 +77,8 @@ def _report_failing_exit() -> None:
         for session in open_sessions:
             if not session.driver.forked:
                 session.driver.report_loss(session.rank, failure)
+        for closer in _closers:
+            closer(failure)
 
 
 def _on_exit() -> None:
@@ -74,6 +90,8 @@ def _on_exit() -> None:
     if failure and any(not session.driver.forked for session in open_sessions):
         abort_mpi_at_exit(ending.args[0] if isinstance(ending, SystemExit) else 1)
     try:
+        for closer in _closers:
+            closer(failure)
         close(list(open_sessions), failure, _MPI_GRACE_SECONDS if under_mpi else FAREWELL_SECONDS)
     except SspError as error:
         print(f"ssp-coll: after this rank had ended: {error}", file=sys.stderr)

@@ -51,6 +51,10 @@ class Names:
         """The key that the name will have after its release."""
         return f"{self._releases[name] + 1}{self.mark}:{name}"
 
+    def skip_to(self, name: str, releases: int) -> None:
+        """The name was released that often in sessions before this one."""
+        self._releases[name] = releases
+
     def get(self, name: str, *, builtin: bool = False) -> Collective | None:
         return self._open.get((name, builtin))
 

@@ -62,6 +62,10 @@ class Session:
 
     place = ""
     """Follows a name in messages."""
+    prints_state = True
+    """Whether the next fatal error prints this rank's state."""
+    adopter: Callable[..., Any] | None = None
+    """Takes up a name that only peers have used, if that is not an ordinary allreduce."""
 
     def __init__(
         self,
@@ -86,7 +90,6 @@ class Session:
         self.while_ended = while_ended
         self._unresponsive: dict[int, str] = {}
         self._failure_raised = False
-        self._state_printed = False
 
         topology, crowded = _agree(job, settings)
         self.rank_map = RankMap(
@@ -255,8 +258,8 @@ class Session:
 
     def fatal(self, error: SspError) -> SspError:
         """Prints this rank's state, once, as evidence for an error that is about to be raised."""
-        if not self._state_printed:
-            self._state_printed = True
+        if self.prints_state:
+            self.prints_state = False
             with suppress(OSError, ValueError, AttributeError):
                 sys.stderr.write(self.driver.describe())
                 sys.stderr.flush()

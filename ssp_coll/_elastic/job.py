@@ -1,0 +1,382 @@
+"""A job of several epochs. Its keeper thread takes the names from each to the next."""
+
+from __future__ import annotations
+
+import hmac
+import itertools
+import os
+import socket
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from ssp_coll._bootstrap import network
+from ssp_coll._bootstrap.job_folder import JobFolder
+from ssp_coll._bootstrap.rendezvous import Contact
+from ssp_coll._common.log import log
+from ssp_coll._common.settings import Settings
+from ssp_coll._elastic.allreduce import LastingAllreduce
+from ssp_coll._elastic.epoch import Epoch, EpochRendezvous
+from ssp_coll._elastic.giving_way import TICK_SECONDS, WayGiver
+from ssp_coll._elastic.group import LastingGroup
+from ssp_coll._elastic.lasting import Reports
+from ssp_coll._elastic.membership import Call, Cancelled, Membership, describe_loss
+from ssp_coll._elastic.roster import Standing
+from ssp_coll._errors import (
+    CollectiveTimeout,
+    PeerLostError,
+    RankLostWarning,
+    SspError,
+    TransportError,
+    UsageError,
+)
+from ssp_coll._runtime.blocked import Servant
+from ssp_coll._runtime.observer import current_observer
+from ssp_coll._runtime.shutdown import describe_exit
+from ssp_coll._runtime.waiting import SIGNAL_CHECK_SECONDS
+
+_MOST_FRUITLESS_CHANGES = 3
+_DRAIN_TICK_SECONDS = 0.002
+_SWITCH_SECONDS = 1e-4
+_LAST_WAIT_SECONDS = 5.0  # for a keeper that sets an epoch up with a stopped rank
+
+
+class LastingJob:
+    def __init__(
+        self, membership: Membership, secret: bytes, settings: Settings, transport: str
+    ) -> None:
+        self.membership = membership
+        self.rank, self.size = membership.me[0], len(membership.roster.seats)
+        self.min_size = membership.min_size
+        self.rejoined = bool(membership.me[1])
+        self.arrived = not self.rejoined
+        """Whether this rank takes part in barriers, and in names that nobody has used yet."""
+        self.observer = current_observer()
+        self.epoch: Epoch | None = None
+        """The one that runs, or that ran last."""
+        self.changing = True
+        """No call may begin."""
+        self.calm = False
+        """Neither is it changing, nor is a warning due."""
+        self.draining = False
+        self.forked = False
+        self.reporting = threading.RLock()
+        """Held to change several things that the keeper must report all or none of."""
+        self.way_giver = WayGiver(self)
+        self.litter: JobFolder | None = None
+        """A folder that no launcher will remove."""
+        self.groups: dict[str, LastingGroup] = {}
+        self.world = LastingGroup(self, "job", list(range(self.size)))
+        self.keeper = Servant(target=self._keep, name="ssp-keeper", daemon=True)
+        self._secret, self._settings, self._transport = secret, settings, transport
+        self._changed = membership.changed
+        self._newest: Epoch | None = None
+        """It may still be being set up."""
+        self._last_number = 0
+        self._leaving = self._error_raised = False
+        self._warnings: list[str] = []
+        self._troubles: list[tuple[Call, float]] = []
+
+    @property
+    def is_new(self) -> bool:
+        """Whether this is a replacement that has not yet seen an epoch run."""
+        return self.rejoined and not self.epoch
+
+    def start(self) -> None:
+        """Returns in the first epoch that has this rank."""
+        os.register_at_fork(after_in_child=self._note_fork)
+        self.membership.start(self._interrupt)
+        self.keeper.start()
+        try:
+            epoch = self.pause()
+        except BaseException:
+            self._stop("it failed in init()")
+            raise
+        self.hosts = [seat.card and seat.card.host for seat in self.membership.roster.seats]
+        self.transport = epoch.root.transport
+        if self.observer:
+            self.observer.join(self.rank, self.size, epoch.root.transport)
+
+    def pause(self, after: Epoch | None = None) -> Epoch:
+        """Returns the running epoch, once there is one later than `after`. Warns of losses."""
+        if self.forked:
+            raise UsageError("This process is a forked child of a rank", code="E105")
+        with self._changed:
+            while (self.changing or self.epoch is after) and not self.membership.over:
+                self._changed.wait(SIGNAL_CHECK_SECONDS)
+            self.check()
+            due, self._warnings = self._warnings, []
+            self.calm, epoch = True, self.epoch
+        for message in due:
+            warnings.warn(message, RankLostWarning, stacklevel=4)
+        assert epoch
+        return epoch
+
+    def check(self) -> None:
+        if error := self.membership.error:
+            self._error_raised = True
+            raise error.with_traceback(None)
+        if self.membership.over:
+            raise UsageError("The communicator is closed", code="E104")
+
+    def outlast(self, epoch: Epoch | None, error: SspError) -> None:
+        """Returns in the epoch after the one that `error` has ended. Raises any other error."""
+        self.note_failure(epoch, error)
+        self.pause(after=epoch)
+
+    def note_failure(self, epoch: Epoch | None, error: SspError) -> None:
+        """As `outlast`, without the wait."""
+        is_loss = isinstance(error, PeerLostError | CollectiveTimeout | TransportError)
+        if not (epoch and (is_loss or epoch.root.driver.failure())):
+            raise error
+        self._note_trouble(epoch.call, error)
+
+    def change(self) -> None:
+        """Returns in a new epoch. If nobody is lost meanwhile, nor is any contribution."""
+        epoch = self.pause()
+        self.membership.wish(epoch.call, gentle=True)
+        self.pause(after=epoch)
+
+    def set_timeout(self, seconds: float) -> None:
+        self.membership.timeout = seconds
+        self.pause().root.set_timeout(seconds)
+
+    def leave(self) -> None:
+        self._disown_calls()
+        self._leaving = True
+        with self._changed:
+            while not self.membership.over:
+                if self.epoch and not self.changing:
+                    self.membership.wish(self.epoch.call, gentle=True)
+                self._changed.wait(SIGNAL_CHECK_SECONDS)
+        self._stop("")
+
+    def close(self, failure: str) -> None:
+        """Unless this rank has failed, it serves until all the living have ended."""
+        self._disown_calls()
+        try:
+            if not (failure or self.membership.over):
+                self.world.end()
+                self.membership.end()
+                with self._changed:
+                    while not self.membership.over:
+                        self._changed.wait(SIGNAL_CHECK_SECONDS)
+        except BaseException as error:
+            failure = describe_exit(error) or "it was interrupted while it served"
+            raise
+        finally:
+            self._stop(failure)
+
+    def _disown_calls(self) -> None:
+        """A signal handler may end this rank from inside a call, which then never goes on."""
+        for group in list(self.groups.values()):
+            for name in list(group.names.values()):
+                if name.lock._is_owned():  # type: ignore[attr-defined]
+                    name.lock = threading.RLock()
+                    name.poison(UsageError("The communicator is closed", code="E104"))
+
+    def _stop(self, failure: str) -> None:
+        """Raises an error of the job's that the program has not been told of."""
+        self.membership.resign(Standing.DEAD, failure)
+        self.membership.join()
+        self.keeper.join(_LAST_WAIT_SECONDS)
+        if self.membership.error and not (failure or self._error_raised):
+            self.check()
+
+    def _note_fork(self) -> None:
+        self.forked, self.calm = True, False
+
+    def _interrupt(self) -> None:
+        self.changing, self.calm = True, False
+        if self._newest:
+            self._newest.fail()
+
+    def _note_trouble(self, call: Call, error: SspError) -> None:
+        membership, now = self.membership, time.monotonic()
+        with self._changed:
+            if call != membership.call or any(call == earlier for earlier, _ in self._troubles):
+                return
+            log.info("rank %d asks for a new epoch: %s", self.rank, error.message)
+            self._troubles = [
+                (earlier, when)
+                for earlier, when in self._troubles
+                if earlier.members == call.members and now - when < 10 * membership.timeout
+            ] + [(call, now)]
+            persists = len(self._troubles) > _MOST_FRUITLESS_CHANGES
+            is_running = self.epoch is not None and self.epoch.call == call
+            blamed = [each for each in call.members if each[0] in error.ranks]
+            if is_running and blamed and isinstance(error, CollectiveTimeout):
+                for process in blamed:
+                    membership.accuse(process, f"it was stuck. {error.message}")
+            elif persists:
+                membership.fail(error)
+            membership.wish(call, gentle=False)
+
+    def _keep(self) -> None:
+        call = None
+        self.keeper.may_break_deadlocks = self.rejoined
+        while not self.membership.over:
+            before = call
+            call = self.membership.next_call(before, TICK_SECONDS if self.rejoined else None)
+            if not call:
+                continue
+            try:
+                if call != before:
+                    with _promptly():
+                        self._change(call)
+                elif self.epoch and not self.changing:
+                    self.keeper.may_break_deadlocks = self.way_giver.look(self.epoch.root)
+            except Cancelled:
+                pass
+            except SspError as error:
+                self._note_trouble(call, error)
+                self.membership.wish(call, gentle=False)
+            except Exception as error:
+                log.exception("the keeper has failed")
+                self.membership.fail(SspError(f"Rank {self.rank} failed to recover: {error!r}"))
+        self._interrupt()
+        if epoch := self._newest:
+            if self._settings.trace:
+                from ssp_coll._runtime.trace import write
+
+                write(epoch.root, self._settings.trace)
+            epoch.shut()
+
+    def _change(self, call: Call) -> None:
+        began, steps = time.monotonic(), itertools.count()
+        was_running = self.epoch is self._newest and not self.changing
+        with self._changed:
+            self.changing, self.calm = True, False
+        if call.gentle and self._last_number and not was_running:
+            return self.membership.wish(call, gentle=False)
+        if call.gentle:
+            self._drain(call, steps)
+        if self._newest:
+            self._newest.fail()
+        with self.reporting:
+            groups = {tag: group.report() for tag, group in list(self.groups.items())}
+            answer = {"arrived": self.arrived, "leaving": self._leaving, "groups": groups}
+        self.draining = False
+        if old := self._newest:
+            self._newest = None
+            old.shut()
+
+        epoch, reports = self._agree(call, next(steps), answer)
+        for tag in sorted({tag for report in reports.values() for tag in report}):
+            theirs = {rank: report[tag] for rank, report in reports.items() if tag in report}
+            if self.rank in (ranks := next(iter(theirs.values()))["ranks"]):
+                self.group(tag, ranks).level(epoch, theirs)
+        if epoch.leaving:
+            self.membership.gather(call, next(steps), None)  # Now nobody needs a leaver's state.
+            if self.rank in epoch.leaving:
+                self.membership.resign(Standing.LEFT, "it has left")
+            return None
+        for _, group in sorted(self.groups.items()):
+            group.resume(epoch)
+        log.info(
+            "epoch %d has begun after %.3f s, with %d ranks",
+            epoch.number,
+            time.monotonic() - began,
+            len(epoch.members),
+        )
+        return self._open_gate(epoch)
+
+    def group(self, tag: str, ranks: list[int]) -> LastingGroup:
+        with self._changed:
+            return self.groups.get(tag) or LastingGroup(self, tag, ranks)
+
+    def _drain(self, call: Call, steps: Iterator[int]) -> None:
+        """Brings every contribution that is still on its way into some rank's total."""
+        self.draining = True
+        names = {
+            f"{tag} {key}": name
+            for tag, group in list(self.groups.items())
+            for key, name in list(group.names.items())
+            if isinstance(name, LastingAllreduce) and name.needs_draining()
+        }
+        gather = self.membership.gather
+        holders = gather(call, next(steps), {key: name.ranks for key, name in names.items()})
+        owing = {
+            key: ranks
+            for held in holders.values()
+            for key, ranks in held.items()
+            if all(key in holders[rank] for rank in ranks)
+        }
+        deadline = time.monotonic() + self.membership.timeout
+        while owing:
+            states = {key: names[key].drain(self._leaving) for key in owing.keys() & names.keys()}
+            if self._newest:
+                self._newest.root.check_job()
+            if time.monotonic() > deadline:
+                raise CollectiveTimeout("The names were not drained in time")
+            said = gather(call, next(steps), states)
+            for key, ranks in list(owing.items()):
+                theirs = {said[rank][key] for rank in ranks}
+                if "drained" in theirs or theirs == {"resting"}:
+                    del owing[key]
+            time.sleep(_DRAIN_TICK_SECONDS if owing else 0)
+
+    def _agree(self, call: Call, step: int, answer: dict[str, Any]) -> tuple[Epoch, Reports]:
+        """Returns the new epoch, and what each member has said of its groups."""
+        membership, ranks = self.membership, [rank for rank, _ in call.members]
+        answer["epoch"] = self._last_number
+        with ExitStack() as stack:
+            listener: socket.socket | None = None
+            if ranks[0] == self.rank:
+                cards = (membership.roster.seats[rank].card for rank in ranks)
+                hosts = {card and card.host for card in cards}
+                listener, addresses = network.open_listener(
+                    one_host=len(hosts) == 1, ifname=self._settings.socket_ifname
+                )
+                stack.enter_context(listener)
+                answer["contact"] = [addresses, listener.getsockname()[1]]
+            answers = membership.gather(call, step, answer, last=True)
+            number = self._last_number = max(each["epoch"] for each in answers.values()) + 1
+            if number == 1 and all(token for _, token in call.members):
+                membership.fail(PeerLostError("Only replacements are left, which hold no state"))
+                raise Cancelled
+            secret = hmac.digest(self._secret, call.token.encode(), "sha256").hex()
+            addresses, port = answers[ranks[0]]["contact"]
+            rendezvous = EpochRendezvous(
+                ranks.index(self.rank),
+                len(ranks),
+                Contact(addresses, port, secret),
+                listener,
+                lambda: membership.check(call),
+            )
+            epoch = self._newest = Epoch(
+                number, call, rendezvous, self._settings, self._transport, membership.timeout
+            )
+        membership.check(call)
+        epoch.arrived = {rank for rank, each in answers.items() if each["arrived"]}
+        epoch.leaving = {rank for rank, each in answers.items() if each["leaving"]}
+        return epoch, {rank: each["groups"] for rank, each in answers.items()}
+
+    def _open_gate(self, epoch: Epoch) -> None:
+        membership = self.membership
+        with self._changed:
+            membership.check(epoch.call)
+            lost, membership.losses = membership.losses, []
+            going_on = f"The job goes on with {len(epoch.members)} of {self.size} ranks."
+            self._warnings += [
+                f"{describe_loss(rank, seat).rstrip('.')}. {going_on}"
+                for rank, seat in lost
+                if self.epoch or not self.rejoined
+            ]
+            self.epoch, self.changing, self.calm = epoch, False, not self._warnings
+            self._changed.notify_all()
+
+
+@contextmanager
+def _promptly() -> Iterator[None]:
+    """A program that computes in Python would make each of many short steps wait for the GIL."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(min(before, _SWITCH_SECONDS))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)

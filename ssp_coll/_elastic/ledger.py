@@ -1,0 +1,112 @@
+"""What a rank remembers of an allreduce, so that the survivors can level their results."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ssp_coll._allreduce.signature import Signature
+from ssp_coll._arrays.dtypes import storage_dtype
+from ssp_coll._arrays.views import Array
+from ssp_coll._elastic.epoch import Epoch
+
+
+class Mark(NamedTuple):
+    """How new a rank's newest result is. A flush's result has the next round, and clock 0."""
+
+    round: int
+    epoch: int
+    clock: int
+
+
+class Ledger:
+    def __init__(self, signature: Signature) -> None:
+        self.once = signature.delivery == "once"
+        self.lockstep = signature.staleness == 0
+        self.mark: Mark | None = None
+        self.torn = False
+        """An interrupt came while a result was being entered."""
+        self.total: Array | None = None
+        """`once`: the sum of all results, with what is owed."""
+        self.owed: Array | None = None
+        """`once`: the part of the total that the program has not been given."""
+        self.last: Array | None = None
+        """The newest result, where a peer that is one step behind may need it."""
+        self._shape, self._storage = signature.shape, storage_dtype(signature.dtype)
+        self._is_bfloat16 = signature.dtype == "bfloat16"
+        is_half = signature.dtype in ("float16", "bfloat16")
+        self._wide = np.dtype(np.float32) if is_half else self._storage
+
+    def empty(self) -> Array:
+        return np.empty(self._shape, self._storage)
+
+    def enter(self, result: Array, mark: tuple[int, int, int], *, given: bool = True) -> None:
+        self.torn = True
+        if self.once:
+            if self.total is None:
+                self.total = np.zeros(self._shape, self._wide)
+            wide = result if self._wide is self._storage else self._widen(result)
+            _accumulate(self.total, wide)
+            if not given:
+                self._owe(wide)
+        if self.lockstep or not (self.once or mark[2]):
+            if self.last is None:
+                self.last = self.empty()
+            self.last[...] = result
+        else:
+            self.last = None
+        self.mark = mark  # type: ignore[assignment]
+        self.torn = False
+
+    def pay(self, result: Array) -> None:
+        """Adds what is owed to `result`."""
+        if (owed := self.owed) is not None:
+            self.owed = None
+            _accumulate(owed, self._widen(result))
+            result[...] = self._narrow(owed)
+
+    def take_over(
+        self, epoch: Epoch, donor: int, takers: list[int], mark: Mark, *, awaited: bool
+    ) -> None:
+        """Makes each taker's ledger the donor's. `awaited`: its `last` ends this rank's call."""
+        giving = epoch.rank == donor
+        total = last = None
+        if self.once:
+            total = self.total if giving else np.empty(self._shape, self._wide)
+            assert total is not None
+            epoch.copy(total, donor, takers)
+        if self.lockstep or not (self.once or mark.clock):
+            last = self.last if giving else self.empty()
+            assert last is not None
+            epoch.copy(last, donor, takers)
+        if giving:
+            return
+        if total is not None and not awaited:
+            with np.errstate(all="ignore"):
+                self._owe(total if self.total is None else total - self.total)
+        self.total, self.last, self.mark, self.torn = total, last, mark, False
+
+    def _owe(self, amount: Array) -> None:
+        if self.owed is None:
+            self.owed = np.array(amount)
+        else:
+            _accumulate(self.owed, np.asarray(amount))
+
+    def _widen(self, result: Array) -> Array:
+        if self._is_bfloat16:
+            return np.asarray(result.astype(np.uint32) << 16).view(np.float32)
+        return result.astype(self._wide, copy=False)
+
+    def _narrow(self, wide: Array) -> Array:
+        with np.errstate(all="ignore"):
+            if not self._is_bfloat16:
+                return wide.astype(self._storage, copy=False)
+            bits = wide.view(np.uint32)
+            rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+            return np.where(np.isnan(wide), 0x7FC0, rounded).astype(np.uint16)
+
+
+def _accumulate(total: Array, amount: Array) -> None:
+    with np.errstate(all="ignore"):
+        np.add(total, amount, out=total)

@@ -1,0 +1,246 @@
+"""Ranks die, leave and come back, and the totals keep the promises of docs/staying-alive.md."""
+
+import os
+import random
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import ssp_coll
+from ssp_coll import PeerLostError
+from ssp_coll._plans import ALGORITHMS
+from support.lasting import LastingJob
+from support.usage import descriptor_count
+
+SIZE, STALENESS, MOST_STEPS = 4, 2, 64
+NAMES = [(plan, staleness) for plan in ALGORITHMS for staleness in (0, STALENESS)]
+
+allreduces, totals, results = {}, {}, {}
+
+
+def open_names(comm):
+    """Each element counts how often one contribution of one rank has been added."""
+    for plan, staleness in NAMES:
+        allreduces[plan, staleness] = ssp_coll.WeakAllreduce(
+            f"{plan} {staleness}",
+            (SIZE, MOST_STEPS),
+            "int64",
+            staleness=staleness,
+            delivery="once",
+            algorithm=plan,
+        )
+    for key, allreduce in allreduces.items():
+        totals[key] = allreduce.catch_up()
+    return {allreduce.clock for (_, staleness), allreduce in allreduces.items() if not staleness}
+
+
+def run_steps(comm, first, last, *, victim=None, leaves=False, seed=0):
+    """The victim goes at a random point of the middle step. Returns this rank's last step."""
+    chance = random.Random(seed)
+    end = (first + last) // 2, chance.choice(NAMES)
+    for step in range(first, last):
+        for key, allreduce in allreduces.items():
+            x = np.zeros((SIZE, MOST_STEPS), np.int64)
+            x[comm.rank, step] = 1
+            if comm.rank == victim and (step, key) == end:
+                if leaves:
+                    comm.leave()
+                    return end
+                allreduce.start(x).test()
+                os.kill(os.getpid(), signal.SIGKILL)
+            form = (step + comm.rank) % 3
+            result = allreduce(x) if form else allreduce.start(x, out=x).wait()
+            totals[key] += result
+            if not key[1]:
+                results[key, step] = result.tobytes()
+    return None
+
+
+def flush_names(comm):
+    for (plan, staleness), total in totals.items():
+        total += ssp_coll.flush(f"{plan} {staleness}")
+    steps = results.copy()
+    results.clear()
+    return totals, steps, comm.alive
+
+
+def flushed(job):
+    """The totals, on which all must agree, as on each result at staleness 0."""
+    outcomes = job.run(flush_names)
+    for theirs, steps, alive in outcomes:
+        assert alive == tuple(job.living)
+        assert steps == outcomes[0][1]
+        for key, total in theirs.items():
+            assert (total == outcomes[0][0][key]).all(), key
+            assert set(np.unique(total)) <= {0, 1}, key
+    return outcomes[0][0]
+
+
+def rejoined(comm):
+    return comm.rejoined, comm.rank, comm.size, comm.alive
+
+
+def descriptors(comm):
+    return descriptor_count()
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_death_a_replacement_and_a_leave_on_every_plan(transport):
+    with LastingJob(SIZE, 3, transport=transport) as job:
+        assert job.run(open_names) == [{0}] * SIZE
+        job.submit(run_steps, 0, 16, victim=0, seed=len(transport))
+        job.forget(0)
+        job.values()
+        for (_, staleness), total in flushed(job).items():
+            missing = 16 - total[1:].sum(axis=1)
+            assert missing.max() <= (staleness + 1 if staleness else 0)
+        assert all(len(job.warnings[rank]) == 1 for rank in job.living)
+        assert "Lost rank 0" in job.warnings[1][0]
+        held = job.run(descriptors)
+
+        job.replace(0)
+        assert job.run(rejoined, ranks=[0]) == [(True, 0, SIZE, (0, 1, 2, 3))]
+        job.run(run_steps, 16, 24, ranks=[1, 2, 3])  # It holds nobody up.
+        assert job.run(open_names, ranks=[0]) == [{8}]
+        job.run(flush_results)
+        job.submit(run_steps, 24, 40, victim=2, leaves=True, seed=7)
+        (step, key), *_ = job.values([2])
+        job.forget(2)
+        job.values()
+        for name, total in flushed(job).items():
+            assert total[1:, 16:24].all() and total[[0, 1, 3], 24:40].all(), name
+            made = step + (NAMES.index(name) < NAMES.index(key))
+            assert total[2, 24:].tolist() == [each < made for each in range(24, MOST_STEPS)], name
+        assert job.run(descriptors, ranks=[1, 3]) <= [held[0] + 4, held[2] + 4]
+        job.finish()
+
+
+def flush_results(comm):
+    results.clear()
+
+
+def latest(comm, staleness):
+    x = np.full(3, 10.0**comm.rank, np.float32)
+    name = f"latest {staleness}"
+    return ssp_coll.weak_allreduce(x, name, staleness=staleness, op="mean", delivery="latest")[0]
+
+
+def mean(comm):
+    return ssp_coll.weak_allreduce(6.0, "mean", op="mean", delivery="once")
+
+
+def flush_latest(comm, use_all):
+    names = "latest 0", "latest 2", "mean"
+    flushes = ssp_coll.flush_all() if use_all else {name: ssp_coll.flush(name) for name in names}
+    return [float(np.ravel(flushes[name])[0]) for name in names]
+
+
+def catch_up_latest(comm):
+    return [
+        float(np.ravel(ssp_coll.catch_up(name))[0]) for name in ("latest 0", "latest 2", "mean")
+    ]
+
+
+groups = {}
+
+
+def split(comm):
+    groups["parity"] = group = comm.split(comm.rank % 2)
+    return group.rank, group.size
+
+
+def in_group(comm):
+    group = groups["parity"]
+    return ssp_coll.weak_allreduce(comm.rank + 1, "sum", comm=group), group.alive
+
+
+def broadcast(comm, root, dies=False):
+    comm.barrier()
+    if dies:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return comm.broadcast(np.full(300_000, comm.rank), root).sum() // 300_000
+
+
+def step_with_barrier(comm, steps, *, midway=False):
+    """From the barrier on, if `midway`."""
+    sums = []
+    for step in range(steps):
+        if step or not midway:
+            sums.append(ssp_coll.weak_allreduce(1, "count"))
+        comm.barrier()
+        comm.broadcast(step, 1)
+    return sums
+
+
+def count(comm):
+    return ssp_coll.weak_allreduce(1, "count")
+
+
+def catch_up_count(comm):
+    return ssp_coll.catch_up("count")
+
+
+def test_latest_groups_and_builtins_go_on_among_the_living():
+    with LastingJob(4, 2) as job:
+        assert job.run(split) == [(0, 2), (0, 2), (1, 2), (1, 2)]
+        assert job.run(in_group) == [(4, (0, 1)), (6, (0, 1))] * 2
+        for staleness in (0, 2):
+            assert job.run(latest, staleness) == [1111 / 4] * 4
+        assert job.run(mean) == [6] * 4
+
+        job.submit(flush_latest, False, ranks=[0])
+        job.submit(flush_latest, True, ranks=[1])
+        job.kill(3)
+        job.submit(flush_latest, True, ranks=[2])
+        assert job.values() == [[37, 37, 0]] * 3
+        assert job.run(mean) == [6] * 3
+        assert job.run(in_group) == [(4, (0, 1)), (2, (0,)), (4, (0, 1))]
+        for staleness in (0, 2):
+            assert job.run(latest, staleness) == [37] * 3
+
+        job.submit(broadcast, 1, ranks=[1, 2])
+        job.submit(broadcast, 1, dies=True, ranks=[0])
+        job.forget(0)
+        assert job.values() == [1, 1]
+        for outcome in job.attempt(broadcast, 0):
+            assert isinstance(outcome.error, PeerLostError) and outcome.error.rank == 0
+        assert job.run(broadcast, 2) == [2, 2]
+
+        assert job.run(count) == [2, 2]
+        job.replace(3)
+        assert job.run(split, ranks=[3]) == [(1, 2)]
+        assert job.run(catch_up_latest, ranks=[3]) == [[37, 55, 12]]
+        assert job.run(catch_up_count, ranks=[3]) == [2]
+        # The others are in the middle of a step, and the replacement is at the start of one.
+        job.submit(step_with_barrier, 3, midway=True, ranks=[1, 2])
+        job.submit(step_with_barrier, 2, ranks=[3])
+        assert job.values() == [[3, 3]] * 3
+
+        job.kill(1)
+        job.kill(2)
+        [outcome] = job.attempt(count)
+        assert isinstance(outcome.error, PeerLostError) and "min_size is 2" in str(outcome.error)
+
+
+def sleep(comm, seconds):
+    time.sleep(seconds)
+
+
+def test_a_stopped_leader_and_a_stuck_rank_are_voted_out():
+    with LastingJob(5, 2, timeout=2.0) as job:
+        assert job.run(count) == [5] * 5
+        job.signal(0, signal.SIGSTOP)
+        job.submit(count, ranks=[0])
+        job.forget(0)
+        assert job.run(count) == [4] * 4
+        job.signal(0, signal.SIGCONT)
+        assert job.run(count) == [4] * 4
+        assert job.outcomes([0])[0].error.code == "E202"
+
+        job.forget(2)  # It makes no call.
+        assert job.run(count) == [3] * 3
+        assert job.attempt(count, ranks=[2])[0].error.code == "E202"
+        assert ["stuck" in warning for warning in job.warnings[1]] == [True, True]
+        job.finish()
