@@ -150,7 +150,8 @@ class _TorchVariables(Origin):
     def present(self) -> bool:
         by_ssp_run = self._values(*self.marks) == self._values("SSP_RUN_RANK", "SSP_RUN_SIZE")
         signs = ["SSP_RENDEZVOUS"] if by_ssp_run else ["SSP_RENDEZVOUS", "MASTER_ADDR"]
-        meant = any(self._values(*signs)) or in_slurm_step(self.environ)
+        in_batch_job = not by_ssp_run and all(self._values("SLURM_JOB_ID", "MASTER_PORT"))
+        meant = any(self._values(*signs)) or in_slurm_step(self.environ) or in_batch_job
         return meant and all(self._values(*self.marks))
 
     def outnumbers(self, launcher: Origin) -> bool:

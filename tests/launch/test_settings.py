@@ -70,6 +70,7 @@ def test_an_incomplete_job_never_runs_as_lone_ranks(environ, complaint):
         (STEP | TORCH | {"RANK": "0", "WORLD_SIZE": "1"}, (1, 4)),
         (STEP | TORCH | PLACE | {"SSP_RENDEZVOUS": "localhost:1", "SSP_SECRET": "x" * 16}, (1, 2)),
         ({"RANK": "1", "WORLD_SIZE": "4"}, (0, 1)),
+        ({"RANK": "1", "WORLD_SIZE": "4", "SLURM_JOB_ID": "7", "MASTER_PORT": "29500"}, (1, 4)),
     ],
 )
 def test_rank_and_world_size_count_where_they_outnumber_the_launchers_ranks(environ, place):
