@@ -69,6 +69,8 @@ bool Relay::is_plausible(int from, const Envelope& envelope, size_t bytes_left) 
   }
   if (kind == Kind::direct) return origin == from && target == rank_;
   if (Overlay::next_hop(rank_, origin) != from) return false;
+  // A neighbour needs no relay to this rank, and does not report its own end.
+  if (origin == from && (target == rank_ || kind == Kind::gone)) return false;
   if (kind == Kind::to_all || kind == Kind::gone) return target == -1;
   return (kind == Kind::to_one || kind == Kind::broken) && target >= 0 && target < size_;
 }

@@ -125,6 +125,26 @@ def test_the_guarantees_hold_with_shm_inside_hosts_and_tcp_between(jobs):
     assert "guarantees hold on 5 ranks over shm+tcp" in results[0].out
 
 
+def test_more_ranks_than_one_family_blame_a_slow_one_and_call_each_other_across_hosts(jobs):
+    body = """
+        job = join()
+        job.allgather(None)
+        job.timeout = 0.5
+        if RANK != 10:
+            report_error(job.allgather, None)
+            mark(f"gave up {RANK}")
+        for rank in range(10):
+            await_mark(f"gave up {rank}")
+        assert ssp_coll.weak_allreduce(RANK, "ranks", algorithm="direct") == 55
+    """
+    with hosts(3, eth0="10.1.0.{}/24", eth1="10.2.0.{}/24") as places:
+        places[2].ip("neighbor add 10.1.0.2 lladdr 02:00:00:00:00:01 dev eth0")
+        results = run_on(jobs, (places * 4)[:11], "10.1.0.1", [jobs.script(body)])
+    assert [result.status for result in results] == [0] * 11, results
+    for result in results[:10]:
+        assert (result.report["code"], result.report["ranks"]) == ("E210", [10])
+
+
 def test_falling_back_to_tcp_beside_an_rdma_device_warns_once(jobs):
     body = """
         import rdma.verbs, ssp_coll

@@ -17,7 +17,8 @@ from fabric_ranks import arena_status, run, run_connected
 from rdma import TransportError
 from rdma._fabric import MAX_CONTROL_BYTES
 
-CONTROL, SETUP, NOTICE, WRITE = range(1, 5)
+CONTROL, SETUP, NOTICE, WRITE, RELAYED = range(1, 6)
+TO_ALL, GONE = 1, 3
 CLONE_NEWNET = 0x40000000
 PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 22, 38, 2
 BULK = 48 << 20  # more than the kernel buffers
@@ -25,6 +26,10 @@ BULK = 48 << 20  # more than the kernel buffers
 
 def header(kind, length, region=0, offset=0):
     return struct.pack("<IIQQ", kind, length, region, offset)
+
+
+def relayed(kind, origin, target, marks):
+    return header(RELAYED, 16) + struct.pack("<IiiI", kind, origin, target, marks)
 
 
 def test_a_small_write_and_its_notice_take_one_system_call_each_way():
@@ -152,6 +157,10 @@ def test_a_write_commits_the_memory_that_it_lands_in():
         ("tcp", header(WRITE, 2**32 - 1, 1), b"malformed"),
         ("tcp", header(WRITE, 2, 1, 99) + b"xx", b"outside a region of 100"),
         ("tcp", header(WRITE, 2, 1, 2**64 - 1) + b"xx", b"outside a region of 100"),
+        ("tcp", header(RELAYED, 1) + b"x", b"malformed"),
+        ("tcp", relayed(TO_ALL, 2, -1, 0), b"malformed"),
+        ("tcp", relayed(TO_ALL, 0, -1, 1), b"malformed"),
+        ("tcp", relayed(GONE, 0, -1, 0), b"malformed"),
         ("tcp", header(SETUP, 1) + b"x", b"verbs"),
         ("shm", header(WRITE, 1, 1) + b"x", b"does not use"),
     ],
