@@ -126,9 +126,9 @@ class AllreduceState(Collective):
 
         session, count = self.session, math.prod(self.signature.shape)
         spec = self._spec()
-        stale = spec.staleness > 0
-        if spec.in_flight:
-            stale = needs_stale_program(self.algorithm, session.size, stale=stale)
+        stale = needs_stale_program(
+            session.size, stale=spec.staleness > 0, streamed=spec.in_flight > 0
+        )
         return program(self.algorithm, session.rank, session.rank_map, count, stale=stale)
 
     def _spec(self) -> _engine.Spec:

@@ -15,6 +15,6 @@ def in_flight_bytes(algorithm: str, nbytes: int, *, stale: bool) -> int:
     return IN_FLIGHT_BYTES if algorithm in TREES and (stale or nbytes > LARGE_BYTES) else 0
 
 
-def needs_stale_program(algorithm: str, size: int, *, stale: bool) -> bool:
-    """Waves go up and down the trees of staleness 0, except that a pair's values cross."""
-    return stale and (algorithm not in TREES or size == 2)
+def needs_stale_program(size: int, *, stale: bool, streamed: bool) -> bool:
+    """Pieces go up and down the trees of staleness 0, except that a pair's always cross."""
+    return size == 2 if streamed else stale

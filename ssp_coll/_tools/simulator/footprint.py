@@ -22,7 +22,7 @@ def collective_bytes(
     """For one rank's sum in host memory. buffer() adds one more copy of the array."""
     spec = native_spec(dtype, "sum", int(stale), delivery)  # memory does not grow with s
     spec.in_flight = in_flight_bytes(algorithm, count * storage_dtype(dtype).itemsize, stale=stale)
-    one_way = needs_stale_program(algorithm, rank_map.size, stale=stale)
+    one_way = needs_stale_program(rank_map.size, stale=stale, streamed=spec.in_flight > 0)
     remote = set(range(rank_map.size)) - set(rank_map.ranks_by_host[rank_map.hosts[rank]])
     segments = program(algorithm, rank, rank_map, count, stale=one_way)
     return _engine.allreduce_bytes(segments, spec, remote)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssp_coll._plans import OWN, RankMap, Segment, program
-from ssp_coll._plans.streaming import TREES, needs_stale_program
+from ssp_coll._plans.streaming import TREES, in_flight_bytes, needs_stale_program
 from ssp_coll._tools.simulator.waves import count_operands
 
 Ints = NDArray[np.int64]
@@ -72,7 +72,8 @@ def trace(
 ) -> Traffic:
     """`itemsize` is that of the values that travel."""
     size = rank_map.size
-    one_way = needs_stale_program(algorithm, size, stale=stale)
+    streamed = in_flight_bytes(algorithm, count * itemsize, stale=stale) > 0
+    one_way = needs_stale_program(size, stale=stale, streamed=streamed)
     parts, tree_operands, first_node = [], [], 0
     for rank in range(size):
         segments = program(algorithm, rank, rank_map, count, stale=one_way)

@@ -1,11 +1,13 @@
 #include "ssp_coll/native/allreduce/streamed/steps.hpp"
 
+#include <utility>
+
 #include "ssp_coll/native/engine/engine.hpp"
 
 namespace ssp {
 
 StepAllreduce::StepAllreduce(Group& group, Identity identity, const Blueprint& blueprint)
-    : StreamedAllreduce(group, std::move(identity), blueprint) {
+    : StreamedAllreduce(group, std::move(identity), blueprint), finished_steps_(lanes_.size()) {
   own_slot_ = 0;
 }
 
@@ -40,7 +42,11 @@ size_t StepAllreduce::step(size_t segment) {
     if (const size_t bytes = send_up(lane)) return bytes;
     if (can_come_down(lane)) return come_down(lane);
   }
-  return lane.offered < end_of_step(lane) ? take_piece(lane) : 0;
+  const uint64_t end = end_of_step(lane);
+  if (lane.offered < end) return take_piece(lane);
+  const bool is_over = lane.come_down == end && (lane.tree.is_root() || lane.acknowledged == end);
+  if (is_over && std::exchange(finished_steps_[segment], steps_) < steps_) segment_finished();
+  return 0;
 }
 
 size_t StepAllreduce::take_piece(Lane& lane) {
@@ -64,9 +70,13 @@ size_t StepAllreduce::come_down(Lane& lane) {
   if (lane.tree.is_root()) {
     origin = gather_subtree(lane, piece);
   } else {
-    origin = lane.inlets.back()[piece].origin;
     operands_.clear();
-    if (const std::byte* value = read(lane, lane.inlets.back(), piece)) operands_.push_back(value);
+    if (is_pair_) origin = gather_subtree(lane, piece);
+    merge(origin, lane.inlets.back()[piece].origin);
+    if (const std::byte* value = read(lane, lane.inlets.back(), piece)) {
+      // Both of a pair put rank 0 first, so that they get the same bits.
+      operands_.insert(rank_ == 0 ? operands_.end() : operands_.begin(), value);
+    }
   }
   if (lane.rings.down) {
     const size_t offset = down_offset(lane, 0, piece);
@@ -82,7 +92,7 @@ size_t StepAllreduce::come_down(Lane& lane) {
   call_.contributors = origin.contributors;
   if (call_.out) deliver(range, origin);
   lane.released = ++lane.come_down;
-  if (lane.come_down == end_of_step(lane)) segment_finished();
+  credit_pair(lane);
   return work_on(range);
 }
 

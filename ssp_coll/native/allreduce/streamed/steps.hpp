@@ -1,7 +1,7 @@
 // Streams a large array at staleness 0. Each call is one wave, whose pieces go up as they are taken
 // and straight into the result as they come down.
 //
-// One whole slot is enough: a piece that has come down shows that this rank's part in it was read.
+// One whole slot is enough, since a call ends only when this rank's pieces have been read.
 // A flushing or ended rank keeps taking steps, as in lockstep.hpp.
 #pragma once
 
@@ -27,6 +27,7 @@ class StepAllreduce final : public StreamedAllreduce {
   void deliver(Range, const Origin&);
 
   uint64_t steps_ = 0;
+  std::vector<uint64_t> finished_steps_;  // by lane
   uint64_t steps_in_flush_ = 0;
   bool has_contribution_ = false;  // `latest`: the slot holds one that stands
   bool has_undelivered_ = false;   // `once`, in a flush: the slot holds the sum so far

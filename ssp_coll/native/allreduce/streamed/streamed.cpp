@@ -122,6 +122,15 @@ bool StreamedAllreduce::has_credit(const Lane& lane) const {
   return holds_a_wave(lane) || lane.sent_up - lane.acknowledged < layout_.window;
 }
 
+void StreamedAllreduce::credit_pair(Lane& lane) {
+  if (!is_pair_ || lane.released == lane.credited) return;
+  const bool half_used =
+      !holds_a_wave(lane) && 2 * (lane.released - lane.credited) >= layout_.window;
+  if (!half_used && lane.released % lane.pieces != 0) return;
+  lane.credited = lane.released;
+  send_credit(lane.tree.parent, lane.index, lane.released);
+}
+
 size_t StreamedAllreduce::send_up(Lane& lane) {
   const uint64_t piece = lane.sent_up;
   if (lane.tree.is_root() || piece == lane.offered || !has_credit(lane) ||

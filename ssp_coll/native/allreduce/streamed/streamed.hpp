@@ -81,6 +81,8 @@ class StreamedAllreduce : public Allreduce {
   bool can_come_down(const Lane&) const;
   // Whether the parent's pieces of a whole wave can wait where they are.
   bool holds_a_wave(const Lane&) const;
+  // Tells the other of a pair what has been released, if it may be waiting for that.
+  void credit_pair(Lane&);
   // What `step` returns for a piece.
   size_t work_on(Range range) const { return std::max<size_t>(range.count * wire_size_, 1); }
   bool has_spare_slot() const { return layout_.whole_slots > streamed_whole_slots(spec_); }

@@ -10,7 +10,7 @@ namespace ssp {
 struct Tree {
   static constexpr int kNoParent = -1;
 
-  // The nodes are those for staleness 0, or a pair's for staleness above 0.
+  // The nodes are those for staleness 0, or those above it for a pair.
   explicit Tree(const Segment& segment)
       : children(segment.nodes.back().readers), subtree(segment.nodes[0].inputs) {
     const std::vector<Node>& nodes = segment.nodes;
@@ -27,7 +27,7 @@ struct Tree {
   int parent = kNoParent;
   std::vector<int> children;
   std::vector<int> subtree;  // the children and kOwn, in the order in which they are folded
-  // Two ranks above staleness 0 owe each other only their own values, so neither waits for the
+  // Two ranks owe each other only their own values, so neither waits for the
   // other's. Each is then the other's parent.
   bool is_pair = false;
 };

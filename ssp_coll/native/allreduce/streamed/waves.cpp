@@ -76,8 +76,8 @@ size_t WaveAllreduce::step(size_t segment) {
   }
   // A call reads a piece where it lies. That saves a copy, so the piece stays unless it is in the
   // way.
-  if (lane.released < lane.come_down && (wants_wave() || !spec_.once || !holds_a_wave(lane))) {
-    return set_aside(lane, outlet);
+  if (lane.released < lane.come_down && (wants_wave() || !holds_a_wave(lane))) {
+    return set_aside(lane, lane.released);
   }
   if (const size_t bytes = move_wave(lane)) return bytes;
   return outlet.taken < lane.pieces ? take_piece(lane, outlet) : 0;
@@ -122,7 +122,6 @@ bool WaveAllreduce::can_deliver(const Outlet& outlet) const {
 size_t WaveAllreduce::deliver_piece(Lane& lane, Outlet& outlet, const std::byte* own, bool waited) {
   Piece& piece = outlet.pieces[outlet.delivered];
   const Range range = range_of(lane, outlet.delivered);
-  if (piece.held && !spec_.once) set_aside(lane, outlet);
   if (call_.out) {
     operands_.clear();
     if (own) operands_.push_back(own);
@@ -132,6 +131,8 @@ size_t WaveAllreduce::deliver_piece(Lane& lane, Outlet& outlet, const std::byte*
                          divisor(piece.origin.contributors + (own != nullptr)));
   }
   if (spec_.once) piece.gathered = false;
+  // With `latest` it has to stand.
+  if (piece.held && !spec_.once) set_aside(lane, outlet.delivered);
   if (piece.held) release(lane, piece);
   note_result(piece.origin.activities | call_.activity, piece.origin.clock,
               waited && outlet.delivered == 0 ? piece.origin.cause : rank_);
@@ -255,10 +256,10 @@ const std::byte* WaveAllreduce::fold(std::byte* target,
   return target;
 }
 
-// Moves the oldest piece that lies where it arrived into kOthersSlot.
-size_t WaveAllreduce::set_aside(Lane& lane, Outlet& outlet) {
-  Piece& piece = outlet.pieces[lane.released % lane.pieces];
-  const Range range = range_of(lane, lane.released);
+// Moves a piece from where it arrived into kOthersSlot.
+size_t WaveAllreduce::set_aside(Lane& lane, uint64_t number) {
+  Piece& piece = outlets_[lane.index].pieces[number % lane.pieces];
+  const Range range = range_of(lane, number);
   std::byte* others = in_slot(kOthersSlot, range);
   if (piece.gathered || widens()) {
     fold(others, {piece.gathered ? others : nullptr, piece.held}, range.count);
@@ -276,13 +277,7 @@ void WaveAllreduce::release(Lane& lane, Piece& piece) {
   while (lane.released < lane.come_down && !pieces[lane.released % lane.pieces].held) {
     ++lane.released;
   }
-  if (!is_pair_ || lane.released == lane.credited) return;
-  const bool may_be_awaited =
-      lane.released == lane.offered ||
-      (!holds_a_wave(lane) && 2 * (lane.released - lane.credited) >= layout_.window);
-  if (!may_be_awaited) return;
-  lane.credited = lane.released;
-  send_credit(lane.tree.parent, lane.index, lane.released);
+  credit_pair(lane);
 }
 
 }  // namespace ssp

@@ -58,7 +58,7 @@ class WaveAllreduce final : public StreamedAllreduce {
   void fold_sides(const Lane&, uint64_t piece, size_t first, size_t count, const Piece&);
   // Folds the terms that are not null. Returns `target`, or null if there are none.
   const std::byte* fold(std::byte* target, std::initializer_list<const std::byte*>, size_t count);
-  size_t set_aside(Lane&, Outlet&);
+  size_t set_aside(Lane&, uint64_t piece);
   void release(Lane&, Piece&);
 
   std::vector<Outlet> outlets_;
