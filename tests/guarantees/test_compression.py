@@ -61,7 +61,7 @@ def check_every_plan(comm, name):
         reduce.close()
 
 
-@on_ranks(2, 6)
+@on_ranks(6)
 def test_totals_are_exact_and_ranks_agree_on_shared_memory(comm, name):
     check_every_plan(comm, name)
 

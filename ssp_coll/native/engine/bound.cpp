@@ -10,7 +10,10 @@ namespace {
 constexpr double kMemorySteps = 12;
 // Staleness is not worth having for less than this share of the time.
 constexpr double kNegligibleShare = 0.03;
+// Waits are steady if most steps have one, or a few in a row have a long one.
 constexpr double kSteadyShare = 0.75;
+constexpr double kLongWaitShare = 0.2;
+constexpr uint64_t kSteadyLongWaits = 4;
 constexpr double kPauseSteps = 2;
 constexpr double kLeadFading = 0.95;
 constexpr uint64_t kCalmSteps = 64;
@@ -45,8 +48,9 @@ void BoundRule::adapt(const Step& step) {
   lag_ = step.lag;
   const double usual = steps_ == 1 ? work : usual_work_;
   usual_work_ = std::clamp(work, usual / 2, usual * 1.1);
+  long_waits_ = step.waited_anywhere > kLongWaitShare * step.length ? long_waits_ + 1 : 0;
 
-  const bool steady = hindered_share_ >= kSteadyShare;
+  const bool steady = hindered_share_ >= kSteadyShare || long_waits_ >= kSteadyLongWaits;
   const bool paced = step.hears_of_pacesetter || sets_the_pace();
   const double lost_steps = step.waited / usual, paused_steps = work / usual - 1;
   if (paced ? !steady && lost_steps >= kPauseSteps : step.waited > negligible) {
@@ -55,10 +59,11 @@ void BoundRule::adapt(const Step& step) {
   } else if (!steady && paused_steps >= std::max(kPauseSteps, value_ / 2.0)) {
     raise_to(paused_steps);  // The next such pause may be another rank's.
     calm_steps_ = 0;
-  } else if (++calm_steps_ >= kCalmSteps || (paced && steady && steps_ > kept_until_)) {
+  } else if ((++calm_steps_ >= kCalmSteps && !long_waits_) ||
+             (paced && steady && steps_ > kept_until_)) {
     // A lead that this rank spends now and then, in pauses of its own, is worth keeping.
     const auto useful = std::max<uint64_t>(1, std::llround(spent_lead_));
-    if (value_ > useful) value_ -= 1 + (value_ - useful) / 16;
+    if (value_ > useful) value_ -= 1 + (value_ - useful) / (steady ? 4 : 16);
   }
 }
 

@@ -50,6 +50,7 @@ class BoundRule {
   double spent_lead_ = 0;      // the largest recent fall of the lag, fading
   uint64_t lag_ = 0;
   uint64_t steps_ = 0;
+  uint64_t long_waits_ = 0;  // in a row
   uint64_t kept_until_ = 0;
   uint64_t calm_steps_ = 0;  // since the last reason to raise the bound
 };
