@@ -8,51 +8,36 @@ import argparse
 import numpy as np
 
 import ssp_coll
-from ssp_coll import weak_allreduce
-
-# The last residuals of ranks that have left can keep the sum above the tolerance for good.
-MOST_STEPS_BETWEEN_CHECKS = 1000
+from ssp_coll import converged, weak_allgather
 
 parser = argparse.ArgumentParser(description="Jacobi iteration on stale data.")
 parser.add_argument("--staleness", type=int, default=2)
-parser.add_argument("--unknowns", type=int, default=200)
+parser.add_argument("--rows", type=int, default=64, help="on each rank")
 parser.add_argument("--tolerance", type=float, default=1e-8)
 args = parser.parse_args()
 comm = ssp_coll.init()
+unknowns = args.rows * comm.size
 
 # A dominant diagonal makes the iteration converge whatever the delays are.
 random = np.random.default_rng(0)
-a = random.uniform(0, 1, (args.unknowns, args.unknowns))
+a = random.uniform(0, 1, (unknowns, unknowns))
 np.fill_diagonal(a, 1.1 * a.sum(axis=1))
-b = random.normal(size=args.unknowns)
-rows = np.array_split(np.arange(args.unknowns), comm.size)[comm.rank]
+b = random.normal(size=unknowns)
+rows = np.arange(unknowns).reshape(comm.size, -1)[comm.rank]
 my_a, my_b, my_diagonal = a[rows], b[rows], a.diagonal()[rows]
+my_tolerance = args.tolerance / comm.size
 
-# Each rank fills in its own unknowns, so the sum over ranks is the whole vector. The squared
-# residual rides in the last element, because two names would not be one snapshot.
-mine = np.zeros(args.unknowns + 1)
-x = np.zeros(args.unknowns)
-limit = args.tolerance**2
-steps = 0
-
-while True:
-    for _ in range(MOST_STEPS_BETWEEN_CHECKS):
-        residual = my_b - my_a @ x
-        mine[rows] = x[rows] + residual / my_diagonal
-        mine[-1] = residual @ residual
-        state = weak_allreduce(mine, "state", staleness=args.staleness, delivery="latest")
-        x = state[:-1]
-        steps += 1
-        if state[-1] < limit:
-            break  # Ranks get here at different steps, and on a residual that may be out of date.
-
-    # A flushing rank holds nobody up, and all ranks leave with everyone's last contribution.
-    x = ssp_coll.flush_all()["state"][:-1]
+x = np.zeros(unknowns)
+steps, done = 0, False
+while not done:
     residual = my_b - my_a @ x
-    squared = weak_allreduce(float(residual @ residual), "check")
-    if squared < limit:  # Staleness 0 gives every rank the same bits, so all decide alike.
-        break
+    x = weak_allgather(x[rows] + residual / my_diagonal, "x", staleness=args.staleness).ravel()
+    done = converged(
+        np.linalg.norm(residual), "stop", tolerance=my_tolerance, staleness=args.staleness
+    )
+    steps += 1
 
+x = ssp_coll.flush("x").ravel()  # everyone's last contribution
 if comm.rank == 0:
-    error = np.abs(x - np.linalg.solve(a, b)).max()
-    print(f"residual {squared**0.5:.2e} error {error:.2e} after {steps} steps")
+    residual, error = np.linalg.norm(b - a @ x), np.abs(x - np.linalg.solve(a, b)).max()
+    print(f"residual {residual:.2e} error {error:.2e} after {steps} steps")

@@ -33,7 +33,9 @@ class Part(AllreduceState):
     def __init__(self, whole: CompoundState, number: int, kind: Kind) -> None:
         self.whole = whole
         self._number = number
-        super().__init__(whole.session, whole.name, whole.signature, kind)
+        # A rank that has ended may open only what counts as the library's own.
+        session = whole.session
+        super().__init__(session, whole.name, whole.signature, kind, builtin=session.closed)
 
     def _enter(self, follow_first_call: bool) -> None:
         self.key = self.whole.key_of_part(self._number)

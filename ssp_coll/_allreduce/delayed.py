@@ -66,13 +66,15 @@ class DelayedState(CompoundState):
         super()._enter(follow_first_call)
 
     def _make_channel(self, kind: Kind, device: Device) -> _engine.Allreduce:
-        # The parts come first, so that the peers hear of no name whose memory could not be had.
         try:
-            for number in range(len(self.parts), self.signature.staleness + 1):
+            for number in range(self.signature.staleness + 1):
                 self.parts.append(_Turn(self, number, kind))
                 self._calls.append(FastCall(self.parts[-1]))
-        except BaseException:
-            self._release_parts()
+        except BaseException as error:
+            if self.parts:  # The peers have heard of these, so only a release frees the name.
+                self.channel = super()._make_channel(kind, device)
+                self.session.names.add(self)
+                self.poison(error)
             raise
         return super()._make_channel(kind, device)
 

@@ -34,6 +34,16 @@ def test_rows_have_the_columns_of_nccl_tests(bench):
     assert (report["format_version"], report["ranks"], report["transport"]) == (1, 3, "shm")
 
 
+@pytest.mark.parametrize("collective", ["allgather", "reduce_scatter", "exchange"])
+def test_the_other_collectives_are_checked_beside_mpi(bench, collective):
+    pytest.importorskip("mpi4py")
+    report, _ = bench(f"-n 3 --collective {collective} --forms named --sizes 40K -o avg --rounds 1")
+    assert {name: r["wrong"] for name, r in report["rows"][0]["results"].items()} == {
+        "named": 0,
+        "mpi": 0,
+    }
+
+
 @pytest.mark.parametrize(
     "flags",
     [

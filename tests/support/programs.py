@@ -5,9 +5,10 @@ may leave the later steps for flush_all, and may end cleanly before any step or 
 """
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 ALGORITHMS = ("auto", "direct", "hypercube", "ring", "halving_doubling", "shard", "hierarchical")
+CALLS = (*["weak_allreduce"] * 3, "weak_allgather", "reduce_scatter", "weak_exchange")
 
 
 @dataclass(eq=False)
@@ -19,6 +20,9 @@ class Round:
     options: dict
     calls: list[int]
     """By each rank in all, once the program is complete."""
+    function: str
+    pairs: list[set[int]]
+    """Of an exchange."""
 
 
 @dataclass
@@ -72,17 +76,25 @@ class _Writer:
         names = [name for name in names if name not in barred]
         picked = rng.sample(names, min(count, len(names)))
         for name in picked:
-            options = {
-                "staleness": rng.choice([0, 0, 1, 3]),
-                "delivery": rng.choice(["latest", "once"]),
-                "algorithm": rng.choice(ALGORITHMS),
-            }
-            length = rng.choice([1, 1, 7, 300, 40_000])
-            self.open.setdefault(name, Round(name, length, options, [0] * self.size))
+            self.open.setdefault(name, self.new_round(name))
         return [self.open[name] for name in picked]
 
+    def new_round(self, name):
+        rng = self.rng
+        options = {
+            "staleness": rng.choice([0, 0, 1, 3]),
+            "delivery": rng.choice(["latest", "once", "delayed"]),
+            "algorithm": rng.choice(ALGORITHMS),
+        }
+        length = rng.choice([1, 1, 7, 300, 40_000])
+        function = rng.choice(CALLS)
+        if function != "weak_allreduce":
+            options = {} if function == "reduce_scatter" else {"staleness": options["staleness"]}
+        pairs = [set(rng.choices(range(self.size), k=2)) for _ in range(self.size + 1)]
+        return Round(name, length, options, [0] * self.size, function, pairs)
+
     def end_round(self, old):
-        self.open[old.name] = Round(old.name, old.length, old.options, [0] * self.size)
+        self.open[old.name] = replace(old, calls=[0] * self.size)
 
     def call(self, ranks, barred=()):
         how = self.rng.choice(["call", "call", "start", "threads"])
@@ -136,7 +148,7 @@ class _Writer:
                     missed += released
             elif choice < 0.35 and self.open and len(self.living) == self.size:
                 # The ranks that have left never hear of it from their program.
-                brief = Round("brief", 7, {"staleness": 0, "delivery": "once"}, [0] * self.size)
+                brief = self.new_round("brief")
                 for rank in going:
                     brief.calls[rank] = 1
                 self.add(going, "call", [brief])

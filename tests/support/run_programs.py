@@ -49,13 +49,17 @@ class Ledger:
         self.clock += 1
         return encode(self.comm, self.clock, self.round.length)
 
+    def sources(self):
+        return range(self.comm.size)
+
     def check(self, result, *, flushed=False):
         options, t = self.round.options, self.clock
-        s = options["staleness"]
+        s = options.get("staleness", 0)
         self.total += result
-        for rank, last in enumerate(self.round.calls):
+        for rank in self.sources():
+            last = self.round.calls[rank]
             clocks = share_of(rank, result)
-            if options["delivery"] == "once":  # The shares add up to 1 + 2 + ... + the clock.
+            if options.get("delivery") == "once":  # The shares add up to 1 + 2 + ... + the clock.
                 clocks = (np.sqrt(8 * share_of(rank, self.total) + 1) - 1) / 2
             least, most = min(max(1, t - s), last), last
             if flushed:
@@ -68,6 +72,79 @@ class Ledger:
                 f"clocks {np.unique(clocks)}, not {least} to {most}"
             )
             self.clocks[rank] = clocks
+
+
+class DelayedLedger(Ledger):
+    def check(self, result, *, flushed=False):
+        t, s = self.clock, self.round.options["staleness"]
+        due = range(max(t - s, 0) + 1, t + 1) if flushed else [t - s] * (t > s)
+        results = result if flushed else [result] * (result is not None)
+        assert len(results) == len(due), f"Call {t} of {self.round} gave {len(results)} results"
+        for clock, summed in zip(due, results, strict=True):
+            for rank, last in enumerate(self.round.calls):
+                clocks = share_of(rank, summed)
+                assert (clocks == clock * (clock <= last)).all(), (
+                    f"Result {clock} of {self.round} has rank {rank} at {np.unique(clocks)}"
+                )
+
+
+class AllgatherLedger(Ledger):
+    def check(self, result, *, flushed=False):
+        for rank, row in enumerate(result):
+            assert np.count_nonzero(row) == np.count_nonzero(share_of(rank, row)), "a row moved"
+        super().check(result.sum(axis=0), flushed=flushed)
+        if self.clock:  # Otherwise flush_all may have released the name.
+            self.check_stats()
+
+    def check_stats(self):
+        clocks = {rank: self.clocks[rank][0] for rank in self.sources()}
+        said = ssp_coll.stats(self.round.name).clocks
+        assert {rank: said.get(rank, 0) for rank in clocks} == clocks, (said, self.round)
+
+
+class ReduceScatterLedger(Ledger):
+    """Row r is multiplied by 2r + 1, which its rank undoes modulo 2**64."""
+
+    def contribution(self):
+        return np.multiply.outer(2 * np.arange(self.comm.size) + 1, super().contribution())
+
+    def check(self, result, *, flushed=False):
+        inverse = np.uint64(pow(2 * self.comm.rank + 1, -1, 2**64))
+        super().check((result.view(np.uint64) * inverse).view(np.int64), flushed=flushed)
+
+
+class ExchangeLedger(AllgatherLedger):
+    """A block is as much longer as the number of the rank that it is for."""
+
+    def peers(self):
+        rank = self.comm.rank
+        return [min(pair - {rank}, default=rank) for pair in self.round.pairs if rank in pair]
+
+    def sources(self):
+        # A rank that has not called has named no peers, unless it did so in an earlier round.
+        return self.peers() if self.clock else []
+
+    def contribution(self):
+        self.clock += 1
+        length = self.round.length
+        return {peer: encode(self.comm, self.clock, length + peer) for peer in self.peers()}
+
+    def check(self, result, *, flushed=False):
+        senders = {peer for peer in self.peers() if self.round.calls[peer]}
+        assert result.keys() == senders or not (result or self.clock), (result.keys(), self.round)
+        total = sum(result.values(), encode(self.comm, 0, self.round.length + self.comm.rank))
+        assert (total == total[0]).all(), "a block is torn"
+        Ledger.check(self, total[: self.round.length], flushed=flushed)
+        if self.clock and not flushed:
+            self.check_stats()
+
+
+LEDGERS = {
+    "weak_allgather": AllgatherLedger,
+    "reduce_scatter": ReduceScatterLedger,
+    "weak_exchange": ExchangeLedger,
+    "delayed": DelayedLedger,
+}
 
 
 class Runner:
@@ -84,12 +161,14 @@ class Runner:
         self.table_clock = 0
 
     def ledger(self, round):
-        return self.ledgers.setdefault(round, Ledger(self.comm, round))
+        kind = LEDGERS.get(round.options.get("delivery", round.function), Ledger)
+        return self.ledgers.setdefault(round, kind(self.comm, round))
 
     def call_by_name(self, round):
         self.known.add(round.name)
         ledger = self.ledger(round)
-        ledger.check(ssp_coll.weak_allreduce(ledger.contribution(), round.name, **round.options))
+        function = getattr(ssp_coll, round.function)
+        ledger.check(function(ledger.contribution(), round.name, **round.options))
 
     def call(self, step):
         for round in step.rounds:
@@ -104,7 +183,7 @@ class Runner:
         with ThreadPoolExecutor() as pool:
             requests, calls = {}, []
             for round in step.rounds:
-                if round.name not in self.known:
+                if round.name not in self.known and round.function == "weak_allreduce":
                     self.known.add(round.name)
                     self.persistent[round.name] = ssp_coll.WeakAllreduce(
                         round.name, (round.length, columns(self.comm)), "int64", **round.options

@@ -11,6 +11,7 @@ import numpy as np
 
 from ssp_coll._errors import UsageError
 
+COLLECTIVES = ("allreduce", "allgather", "reduce_scatter", "exchange")
 FORMS = ("persistent", "named", "buffer")
 PEERS = ("mpi", "mpi-pipelined", "gloo")
 
@@ -42,6 +43,7 @@ class Config:
     json: str | None
     plot: str | None
     bandwidth_gbit: float | None = None
+    collective: str = "allreduce"
 
     @property
     def paced(self) -> bool:

@@ -31,6 +31,16 @@ class Contender(ABC):
         self.config = config
         self.x = x
         self.out: Array = self.memory.empty(x.size, x.dtype)
+        self.prepare()
+
+    def prepare(self) -> None:  # noqa: B027
+        """Makes any other arrays that the calls need."""
+
+    def fill(self, values: Values, version: int) -> None:
+        self.memory.fill(self.x, values, self.comm.rank, version)
+
+    def count_wrong_in_result(self, values: Values, version: int) -> int:
+        return values.count_wrong([self.memory.on_host(self.out)], [version])
 
     @abstractmethod
     def run(self, calls: int) -> None:
@@ -52,10 +62,10 @@ class Contender(ABC):
     def count_wrong(self, values: Values) -> int:
         wrong = 0
         for version in _CHECKED_VERSIONS:
-            self.memory.fill(self.x, values, self.comm.rank, version)
+            self.fill(values, version)
             self.out[...] = 0
             self.run_on_x()
-            wrong += values.count_wrong([self.memory.on_host(self.out)], [version])
+            wrong += self.count_wrong_in_result(values, version)
         return wrong
 
     def counters(self) -> dict[str, int]:

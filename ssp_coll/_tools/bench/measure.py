@@ -38,7 +38,7 @@ def measure(world: World, config: Config, contenders: dict[str, Contender]) -> d
     logs = {name: _Log() for name in contenders}
     calls = {}
     for name, contender in contenders.items():
-        world.memory.fill(contender.x, values, world.rank, 0)
+        contender.fill(values, 0)
         if config.check:
             logs[name].wrong = contender.count_wrong(values)
         _turn(world, contender, config.warmup, _Log())
@@ -53,7 +53,7 @@ def measure(world: World, config: Config, contenders: dict[str, Contender]) -> d
     results = {}
     for name, contender in contenders.items():
         if config.check and contender.repeats_result:
-            logs[name].wrong += values.count_wrong([world.memory.on_host(contender.out)], [0])
+            logs[name].wrong += contender.count_wrong_in_result(values, 0)
         ranks = [_Log(**log) for log in world.gather(vars(logs[name]))]
         results[name] = _combine(config, contender, calls[name], ranks)
     return results

@@ -35,8 +35,8 @@ def _draw(config: Config, report: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(10.4 if config.peers else 6.4, 3.9), layout="constrained")
     figure.suptitle(
         literal(
-            f"{config.dtype} {config.op}, {report['ranks']} ranks on {report['transport']}, "
-            f"staleness {config.staleness} ({report['machine']['cpu']})"
+            f"{config.collective} of {config.dtype}, {config.op}, {report['ranks']} ranks on "
+            f"{report['transport']}, staleness {config.staleness} ({report['machine']['cpu']})"
         )
     )
     times = figure.add_subplot(1, 2 if config.peers else 1, 1)

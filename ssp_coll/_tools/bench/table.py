@@ -34,7 +34,7 @@ def header(config: Config, report: Json) -> list[str]:
     machine = report["machine"]
     lines = [
         f"ssp-coll {machine['ssp_coll']} on {machine['cpu']}, {machine['cores']} cores",
-        f"ranks {report['ranks']}, hosts {len(set(report['hosts']))}, "
+        f"{config.collective}, ranks {report['ranks']}, hosts {len(set(report['hosts']))}, "
         f"transport {report['transport']}, staleness {config.staleness}, "
         f"delivery {config.delivery}, form {config.forms[0]}, median of {config.rounds} rounds",
     ]

@@ -13,7 +13,7 @@ import numpy as np
 import ssp_coll
 from ssp_coll._arrays import cuda
 from ssp_coll._common.settings import load_settings
-from ssp_coll._tools.bench import contenders, peers, table
+from ssp_coll._tools.bench import blocks, contenders, peers, table
 from ssp_coll._tools.bench.config import Config, numpy_dtype
 from ssp_coll._tools.bench.measure import cpu_shares, measure
 from ssp_coll._tools.bench.memory import GpuMemory, HostMemory
@@ -97,13 +97,21 @@ def _begin_report(world: World, config: Config) -> dict[str, Any]:
     }
 
 
+def _traffic(collective: str, ranks: int) -> float:
+    """The least that a rank must send in a call, in multiples of the size."""
+    if collective == "allreduce":
+        return 2 * (ranks - 1) / ranks
+    return min(ranks - 1, 2) if collective == "exchange" else ranks - 1
+
+
 def _measure_size(
     world: World, config: Config, size: int, report: dict[str, Any]
 ) -> dict[str, Any]:
     dtype = numpy_dtype(config.dtype)
     x = world.memory.empty(size // dtype.itemsize, dtype)
     x[...] = 0
-    entered = {name: _CONTENDERS[name](world, config, x) for name in config.forms + config.peers}
+    classes = blocks.CONTENDERS.get(config.collective, _CONTENDERS)
+    entered = {name: classes[name](world, config, x) for name in config.forms + config.peers}
     results = measure(world, config, entered)
     if config.idle and report["cpu_share"] is None:
         names = config.forms[:1] + config.peers
@@ -112,7 +120,7 @@ def _measure_size(
         contender.close()
     for result in results.values():
         result["algbw_gb_s"] = size / result["time_us"] / 1000
-        result["busbw_gb_s"] = result["algbw_gb_s"] * 2 * (world.size - 1) / world.size
+        result["busbw_gb_s"] = result["algbw_gb_s"] * _traffic(config.collective, world.size)
     rounds = {name: np.array(result["rounds_us"]) for name, result in results.items()}
     speedup = {
         form: {peer: float(np.median(rounds[peer] / rounds[form])) for peer in config.peers}

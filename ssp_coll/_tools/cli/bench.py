@@ -20,7 +20,7 @@ from ssp_coll._launchers import choose_launcher
 from ssp_coll._launchers.local import Local
 from ssp_coll._launchers.mpiexec import find_mpiexec
 from ssp_coll._plans import ALGORITHMS
-from ssp_coll._tools.bench.config import FORMS, PEERS, Config, numpy_dtype, parse_size
+from ssp_coll._tools.bench.config import COLLECTIVES, FORMS, PEERS, Config, numpy_dtype, parse_size
 from ssp_coll._tools.cli.lists import comma_list
 from ssp_coll.experiments import Setting, Straggler, launch_setting
 from ssp_coll.launch import LaunchOptions, launch_options
@@ -42,6 +42,7 @@ def _option(names: str, kind: Any, default: Any, text: str, metavar: str | None 
 
 @click.command()
 @launch_options
+@_option("--collective", click.Choice(COLLECTIVES), COLLECTIVES[0], "What to time.")
 @_option("-b --minbytes", parse_size, "8", "The first size.", "SIZE")
 @_option("-e --maxbytes", parse_size, "128M", "The last size.", "SIZE")
 @_option("-f --stepfactor", click.IntRange(min=2), 2, "From each size to the next.", "N")
@@ -81,7 +82,7 @@ def _option(names: str, kind: Any, default: Any, text: str, metavar: str | None 
 @_option("--json", _FILE, None, "Write the results there.")
 @_option("--plot", _FILE, None, "Draw them there: .png, .svg or .pdf.")
 def bench(launch_options: LaunchOptions, **given: Any) -> None:
-    """Time the allreduce, in turns with MPI and Gloo where they are installed."""
+    """Time a collective, in turns with MPI and Gloo where they are installed."""
     switches = {
         f"SSP_IB_{name.upper()}": str(given[name])
         for name in ("inline", "signal_every", "poll_batch")
@@ -108,6 +109,8 @@ def bench(launch_options: LaunchOptions, **given: Any) -> None:
 
 def _configure(given: dict[str, Any], options: LaunchOptions) -> Config:
     dtype, op = (_NCCL_NAMES.get(given[key], given[key]) for key in ("datatype", "op"))
+    if given["collective"] != "allreduce":
+        given = _for_blocks(given)
     kind, staleness, adds = numpy_dtype(dtype).kind, given["staleness"], op in ("sum", "mean")
     if (kind, op) in (("i", "mean"), ("c", "min"), ("c", "max")):
         raise _refusal(f"There is no {op} of {dtype}", "Choose another --op or --datatype.")
@@ -122,7 +125,17 @@ def _configure(given: dict[str, Any], options: LaunchOptions) -> Config:
             raise _refusal(f"Cannot draw into {plot}", "End the name in .png, .svg or .pdf.")
         if not importlib.util.find_spec("matplotlib"):
             raise _refusal("--plot needs matplotlib", "Run pip install 'ssp-coll[report]'.")
-    unchanged = ("device", "algorithm", "forms", "seed", "iters", "warmup", "rounds", "idle")
+    unchanged = (
+        "collective",
+        "device",
+        "algorithm",
+        "forms",
+        "seed",
+        "iters",
+        "warmup",
+        "rounds",
+        "idle",
+    )
     return Config(
         sizes=_sizes(given, numpy_dtype(dtype).itemsize),
         dtype=dtype,
@@ -138,6 +151,14 @@ def _configure(given: dict[str, Any], options: LaunchOptions) -> Config:
         plot=_writable(plot),
         **{name: given[name] for name in unchanged},
     )
+
+
+def _for_blocks(given: dict[str, Any]) -> dict[str, Any]:
+    """These collectives are called by name, and timed at staleness 0."""
+    for option in "staleness", "delivery", "algorithm", "forms":
+        if given[option] not in (0, None, "auto", [FORMS[0]], ["named"]):
+            raise _refusal(f"--{option} is for --collective allreduce", "Leave one of them out.")
+    return given | {"forms": ["named"]}
 
 
 def _sizes(given: dict[str, Any], itemsize: int) -> list[int]:
@@ -171,6 +192,8 @@ def _obstacle(peer: str, dtype: str, given: dict[str, Any], options: LaunchOptio
     """What to change so that the peer can run, if anything."""
     if given["latency"]:
         return "Leave out --latency, which delays only ssp-coll. --bandwidth slows all alike."
+    if given["collective"] != "allreduce" and peer != "mpi":
+        return "Use --collective allreduce, or --peers mpi."
     if given["device"] != "cpu":
         return "Use --device cpu: the peers are timed on host arrays only."
     lacks = ("bfloat16", "complex64", "complex128") if peer == "gloo" else ("float16", "bfloat16")
