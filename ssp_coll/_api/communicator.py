@@ -324,6 +324,8 @@ def _join(
     finally:
         job.close()
     close_at_exit(session)
+    if session.observer:
+        session.observer.join(session.rank, session.size, session.transport)
     return Communicator(session)
 
 

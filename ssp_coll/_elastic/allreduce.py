@@ -26,6 +26,7 @@ from ssp_coll._runtime.stats import Stats
 if TYPE_CHECKING:
     from ssp_coll._elastic.group import LastingGroup
 
+_ndarray, _may_share = np.ndarray, np.may_share_memory
 _DRAINED = 1 << 48
 """A call with this clock waits for every contribution."""
 
@@ -69,6 +70,7 @@ class LastingAllreduce(Lasting):
         self._contribution: Array | None = None
         """The last one, for as long as it may have to be made again."""
         self._spare: Array | None = None
+        self._forgets_x = False
         self._drain: Operation | None = None
         self._current: Array | None = None
         self._primes = False
@@ -80,37 +82,38 @@ class LastingAllreduce(Lasting):
         return self.job.rank in self.ranks
 
     def call(self, x: Any, out: Any = None) -> Any:
-        ledger, job = self.ledger, self.job
+        ledger, job, operation, failure = self.ledger, self.job, None, None
         with self.lock:
             fast = self._fast
-            if not (fast and job.calm and type(x) is np.ndarray) or (
-                out is not None and (type(out) is not np.ndarray or np.may_share_memory(x, out))
-            ):
-                fast = None
-            else:
+            if fast and job.calm and type(x) is _ndarray and (out is None or self._suits(x, out)):
                 try:
                     result = fast(x, out)
-                    if not (job.draining or (out is not None and not out.flags.c_contiguous)):
+                    if not job.draining:
                         self.clock = self.done = clock = self.clock + 1
                         self.calls += 1
                         if not ledger.once:
                             self._keep(x)
                         ledger.enter(result, (self.round, self._number, clock))
                         return result
-                    operation, failure = self._adopt_call(x, out), None
+                    operation = self._adopt_call(x, out)
                     operation.target[...] = result
                     self._absorb(operation)
                 except UsageError:
                     raise
                 except SspError as error:
-                    operation, failure = self._adopt_call(x, out), error
+                    operation, failure = self._adopt_call(x, out), (self.epoch, error)
                 except BaseException as error:
                     self.poison(error)
                     raise
-                epoch = self.epoch
-        if not fast:
-            return self.wait(self.start(x, out, blocking=True))
-        return self.wait(operation, (epoch, failure) if failure else None)
+        return self.wait(operation or self.start(x, out, blocking=True), failure)
+
+    def _suits(self, x: Array, out: Any) -> bool:
+        """Whether the engine can write `out`, and leave all of x that may be needed again."""
+        if type(out) is not _ndarray or not (out.flags.carray and out.dtype.isnative):
+            return False
+        if self._forgets_x:
+            return True
+        return out is not x and ((x.base is None and out.base is None) or not _may_share(x, out))
 
     def start(self, x: Any, out: Any, *, blocking: bool = False) -> Operation:
         self.check_usable()
@@ -339,6 +342,8 @@ class LastingAllreduce(Lasting):
         plain = self.form is views.NUMPY and self.signature.dtype != "bfloat16"
         idle = not (self.pending or self.error or self.released or self.group.closed)
         if self.state and plain and idle and self.ledger.owed is None:
+            ledger = self.ledger
+            self._forgets_x = ledger.once and not ledger.lockstep and ledger.mark is not None
             self._fast = self.state.fast_call
 
     def needs_draining(self) -> bool:

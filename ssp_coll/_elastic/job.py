@@ -327,11 +327,7 @@ class LastingJob:
         with ExitStack() as stack:
             listener: socket.socket | None = None
             if ranks[0] == self.rank:
-                cards = (membership.roster.seats[rank].card for rank in ranks)
-                hosts = {card and card.host for card in cards}
-                listener, addresses = network.open_listener(
-                    one_host=len(hosts) == 1, ifname=self._settings.socket_ifname
-                )
+                listener, addresses = self._listen(ranks)
                 stack.enter_context(listener)
                 answer["contact"] = [addresses, listener.getsockname()[1]]
             answers = membership.gather(call, step, answer, last=True)
@@ -355,6 +351,15 @@ class LastingJob:
         epoch.arrived = {rank for rank, each in answers.items() if each["arrived"]}
         epoch.leaving = {rank for rank, each in answers.items() if each["leaving"]}
         return epoch, {rank: each["groups"] for rank, each in answers.items()}
+
+    def _listen(self, ranks: list[int]) -> tuple[socket.socket, list[str]]:
+        """On the addresses of this rank's card, even if their link is down just now."""
+        own, *others = (self.membership.roster.seats[rank].card for rank in ranks)
+        assert own
+        if own.is_on_loopback() or all(card and card.host == own.host for card in others):
+            return network.open_listener(one_host=True, ifname=None)
+        host = own.addresses[0] if self._settings.socket_ifname else None
+        return network.listen(host), own.addresses
 
     def _open_gate(self, epoch: Epoch) -> None:
         membership = self.membership

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import hmac
-import ipaddress
 import os
 import secrets
 import socket
 import tempfile
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,7 +72,7 @@ class _Joiner:
         roster = Roster(self.size)
         read_seats(folder, set(range(self.size)), roster)
         cards = [seat.card for seat in roster.seats if seat.card]
-        listener, card = self._listen(one_host or any(_is_loopback(c.addresses) for c in cards))
+        listener, card = self._listen(one_host or any(c.is_on_loopback() for c in cards))
         first = folder.claim(self.rank, {"seat": Seat(card=card)})
         if not first and (folder.state() or {}).get("status", "running") != "running":
             listener.close()
@@ -114,7 +112,7 @@ class _Joiner:
         roster = Roster(self.size)
         read_seats(folder, set(range(self.size)), roster)
         cards = [seat.card for seat in roster.seats if seat.card]
-        listener, card = self._listen(all(_is_loopback(each.addresses) for each in cards))
+        listener, card = self._listen(all(each.is_on_loopback() for each in cards))
         secret = os.environ["SSP_SECRET"]
         try:
             job = self._start(listener, card, secret, roster, folder, replaces=True)
@@ -158,10 +156,6 @@ class _Joiner:
         job = LastingJob(self._membership, key, self.settings, self.transport)
         job.start()
         return job
-
-
-def _is_loopback(addresses: Iterable[str]) -> bool:
-    return all(ipaddress.ip_address(address).is_loopback for address in addresses)
 
 
 def _digest(key: str, text: str) -> str:

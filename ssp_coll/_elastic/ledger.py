@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from ssp_coll._allreduce.signature import Signature
+from ssp_coll import _engine
+from ssp_coll._allreduce.signature import Signature, native_terms
 from ssp_coll._arrays.dtypes import storage_dtype
 from ssp_coll._arrays.views import Array
 from ssp_coll._elastic.epoch import Epoch
@@ -37,25 +39,30 @@ class Ledger:
         self._is_bfloat16 = signature.dtype == "bfloat16"
         is_half = signature.dtype in ("float16", "bfloat16")
         self._wide = np.dtype(np.float32) if is_half else self._storage
+        dtype, add = native_terms("float32" if is_half else signature.dtype, "sum")
+        tally = _engine.Tally(_engine.Dtype[dtype], _engine.Op[add], math.prod(self._shape))
+        self._tally = tally.enter
 
     def empty(self) -> Array:
         return np.empty(self._shape, self._storage)
 
-    def enter(self, result: Array, mark: tuple[int, int, int], *, given: bool = True) -> None:
+    def enter(self, result: Array, mark: tuple[int, int, int], given: bool = True) -> None:
         self.torn = True
-        if self.once:
-            if self.total is None:
-                self.total = np.zeros(self._shape, self._wide)
-            wide = result if self._wide is self._storage else self._widen(result)
-            _accumulate(self.total, wide)
-            if not given:
-                self._owe(wide)
-        if self.lockstep or not (self.once or mark[2]):
-            if self.last is None:
-                self.last = self.empty()
-            self.last[...] = result
-        else:
+        if not (self.lockstep or not (self.once or mark[2])):
             self.last = None
+        elif self.last is None:
+            self.last = self.empty()
+        if self.total is None and self.once:
+            self.total = np.zeros(self._shape, self._wide)
+        if given and self._wide is self._storage:
+            self._tally(result, self.total, self.last)
+        else:
+            if self.last is not None:
+                self.last[...] = result
+            if self.once:
+                self._tally(wide := self._widen(result), self.total, None)
+                if not given:
+                    self._owe(wide)
         self.mark = mark  # type: ignore[assignment]
         self.torn = False
 
@@ -63,7 +70,7 @@ class Ledger:
         """Adds what is owed to `result`."""
         if (owed := self.owed) is not None:
             self.owed = None
-            _accumulate(owed, self._widen(result))
+            self._tally(self._widen(result), owed, None)
             result[...] = self._narrow(owed)
 
     def take_over(
@@ -83,15 +90,14 @@ class Ledger:
         if giving:
             return
         if total is not None and not awaited:
-            with np.errstate(all="ignore"):
-                self._owe(total if self.total is None else total - self.total)
+            self._owe(total if self.total is None else _difference(total, self.total))
         self.total, self.last, self.mark, self.torn = total, last, mark, False
 
     def _owe(self, amount: Array) -> None:
         if self.owed is None:
             self.owed = np.array(amount)
         else:
-            _accumulate(self.owed, np.asarray(amount))
+            self._tally(np.asarray(amount), self.owed, None)
 
     def _widen(self, result: Array) -> Array:
         if self._is_bfloat16:
@@ -107,6 +113,10 @@ class Ledger:
             return np.where(np.isnan(wide), 0x7FC0, rounded).astype(np.uint16)
 
 
-def _accumulate(total: Array, amount: Array) -> None:
+def _difference(total: Array, part: Array) -> Array:
+    """Where the two agree nothing is owed, also if they are infinite or NaN. Bools add as `or`."""
+    if total.dtype == np.bool_:
+        return total & ~part
     with np.errstate(all="ignore"):
-        np.add(total, amount, out=total)
+        same = (total == part) | (np.isnan(total) & np.isnan(part))
+        return np.where(same, total.dtype.type(0), total - part)

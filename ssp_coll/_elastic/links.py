@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from ssp_coll._bootstrap import network
@@ -17,6 +18,7 @@ from ssp_coll._errors import SspError
 
 _BUSY_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.02, 0.25
 _LONGEST_REACH_SECONDS = 15.0
+_QUICK_REDIALS, _REDIAL_SECONDS = 8, 0.002
 
 
 class Verdict(NamedTuple):
@@ -42,10 +44,16 @@ class Peer:
 
 @dataclass
 class _Call:
+    dial: Callable[[], Dialer]
     dialer: Dialer
     addresses: list[str]
     connected_at: float
     """When a host last took the call, even if its process said nothing."""
+    quick_redials: int = _QUICK_REDIALS
+
+    def is_cut_short(self) -> bool:
+        """A process that is dying may take a call and drop it. The next is refused."""
+        return self.quick_redials > 0 and not self.dialer.sockets()
 
 
 class Links:
@@ -82,8 +90,8 @@ class Links:
         sockets = [self._bell, *self._listener.sockets(), *(link.sock for link in links)]
         sockets += [sock for call in self._calls.values() for sock in call.dialer.sockets()]
         tick = _BUSY_TICK_SECONDS if self._calls or awaited else _IDLE_TICK_SECONDS
-        if any(call.dialer.refused for call in self._calls.values()):
-            tick /= 10
+        if any(call.is_cut_short() for call in self._calls.values()):
+            tick = _REDIAL_SECONDS
         readable = wait(sockets, links, tick)
         if self._bell in readable:
             self._bell.recv(4096)
@@ -116,8 +124,8 @@ class Links:
             else:  # An address that both hosts have, such as Docker's bridge, leads back here.
                 own = self._card.addresses
                 addresses = [each for each in card.addresses if each not in own] or card.addresses
-            dialer = Dialer(process[0], addresses, card.port, self._secret, self._me[0])
-            self._calls[process] = _Call(dialer, addresses, self._clock.now())
+            dial = partial(Dialer, process[0], addresses, card.port, self._secret, self._me[0])
+            self._calls[process] = _Call(dial, dial(), addresses, self._clock.now())
 
     def _advance_calls(self, readable: set[socket.socket], timeout: float) -> list[Verdict]:
         verdicts, now = [], self._clock.now()
@@ -134,6 +142,8 @@ class Links:
             elif now - call.connected_at > _reach_seconds(timeout):
                 reason = f"it cannot be reached from rank {self._me[0]} ({call.dialer.describe()})"
                 verdicts.append(Verdict(process, Standing.OUT, reason))
+            elif call.is_cut_short():
+                call.dialer, call.quick_redials = call.dial(), call.quick_redials - 1
         return verdicts
 
     def _add(self, process: Process, link: MessageSocket, timeout: float) -> None:

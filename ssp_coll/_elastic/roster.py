@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import time
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -29,6 +30,9 @@ class Card(NamedTuple):
     """Equal for processes that share a kernel boot and a network namespace."""
     name: str
     pid: int
+
+    def is_on_loopback(self) -> bool:
+        return all(ipaddress.ip_address(address).is_loopback for address in self.addresses)
 
 
 class Seat(NamedTuple):

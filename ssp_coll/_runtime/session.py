@@ -121,8 +121,6 @@ class Session:
         self._join(driver, 0, range(job.size), job.rank)
         self.setup_messages = job.messages_sent
         self.transport = connection.label
-        if self.observer:
-            self.observer.join(job.rank, job.size, self.transport)
         self.gpu_distance = connection.gpu_distance
         self.blocked_threads = BlockedThreads(self.driver)
         waiting = "yields, as ranks outnumber cores" if crowded else "spins, then sleeps"

@@ -3,7 +3,6 @@
 import os
 import random
 import signal
-import time
 
 import numpy as np
 import pytest
@@ -222,10 +221,6 @@ def test_latest_groups_and_builtins_go_on_among_the_living():
         job.kill(2)
         [outcome] = job.attempt(count)
         assert isinstance(outcome.error, PeerLostError) and "min_size is 2" in str(outcome.error)
-
-
-def sleep(comm, seconds):
-    time.sleep(seconds)
 
 
 def test_a_stopped_leader_and_a_stuck_rank_are_voted_out():

@@ -17,19 +17,19 @@ def test_every_variable_is_read():
     text = """TRANSPORT=tcp TIMEOUT=1.5 SOCKET_IFNAME=ib0 TOPOLOGY=/t.toml TRACE=out LATENCY_MS=2
         GPUDIRECT=off IB_DEVICE=a,b IB_PORT=2 IB_GID_INDEX=0 IB_SL=3 IB_TRAFFIC_CLASS=106 IB_QPS=4
         IB_INLINE=0 IB_SIGNAL_EVERY=5 IB_POLL_BATCH=6 NUMA_BIND=0 LOG=INFO
-        IB_HCA=^c:1 IB_PKEY=0x8001 IB_RELAXED_ORDERING=0"""
+        IB_HCA=^c:1 IB_PKEY=0x8001 IB_RELAXED_ORDERING=0 MIN_SIZE=3"""
     environ = dict(f"SSP_{pair}".split("=") for pair in text.split())
     assert set(environ) == set(VARIABLES)
     verbs = VerbsOptions(("a", "b"), 2, 0, 3, 106, 4, False, 5, 6, False, "^c:1", 0x8001, False)
     assert load_settings(environ) == Settings(
-        "tcp", 1.5, "ib0", Path("/t.toml"), Path.cwd() / "out", 2.0, "off", verbs, "info"
+        "tcp", 1.5, 3, "ib0", Path("/t.toml"), Path.cwd() / "out", 2.0, "off", verbs, "info"
     )
 
 
 @pytest.mark.parametrize(
     "setting",
     """TRANSPORT=udp TIMEOUT=0 TIMEOUT=nan TIMEOUT=5s LATENCY_MS=-1 GPUDIRECT=1 IB_DEVICE=a,,b
-    IB_PORT=x IB_SL=16 IB_INLINE=yes""".split(),  # noqa: SIM905
+    IB_PORT=x IB_SL=16 IB_INLINE=yes MIN_SIZE=0""".split(),  # noqa: SIM905
 )
 def test_a_bad_value_is_refused_by_name(setting):
     name, value = f"SSP_{setting}".split("=")

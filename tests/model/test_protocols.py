@@ -31,6 +31,7 @@ def search(folder, model, *macros):
         ["mailbox.pml", "ONCE"],
         ["lockstep.pml"],
         ["rounds.pml"],
+        ["epochs.pml"],
         ["waves.pml"],
         ["waves.pml", "WINDOW=2"],
         ["waves.pml", "PAIR"],
@@ -59,6 +60,9 @@ def test_no_interleaving_breaks_the_protocol(tmp_path, model):
         (["rounds.pml", "EARLY_MEETING"], "assertion violated"),
         (["rounds.pml", "NO_CONFIRMING"], "assertion violated"),
         (["rounds.pml", "NO_TURNING"], "assertion violated"),
+        (["epochs.pml", "NO_MAJORITY"], "running[r]|running[q]"),
+        (["epochs.pml", "NO_LEVELLING"], "result[r]==result[q]"),
+        (["epochs.pml", "NO_SUCCESSION"], "assertion violated ok"),
     ],
 )
 def test_a_protocol_with_a_part_taken_out_fails(tmp_path, model, violation):

@@ -18,7 +18,17 @@ from support.ranks import DEADLINE, RANK_MAIN, Job
 class LastingJob(Job):
     """`prefixes` gives each rank a command to start under. `living` is what the test knows."""
 
-    def __init__(self, size, min_size, *, transport="shm", timeout=60.0, prefixes=None, join=True):
+    def __init__(
+        self,
+        size,
+        min_size,
+        *,
+        transport="shm",
+        timeout=60.0,
+        prefixes=None,
+        join=True,
+        variables=(),
+    ):
         self.living = list(range(size))
         self.warnings = {rank: [] for rank in self.living}
         self._options = {"transport": transport, "timeout": timeout}
@@ -28,6 +38,7 @@ class LastingJob(Job):
             "SSP_MIN_SIZE": str(min_size),
             "SSP_SECRET": secrets.token_hex(16),
             "SSP_SOCKET_IFNAME": "" if prefixes else "lo",
+            **dict(variables),
         }
         super().__init__(size, transport=transport, timeout=timeout, join=join)
 
@@ -43,7 +54,7 @@ class LastingJob(Job):
         self._start_ranks([rank], variables)
         self._links[rank].send(self._options if join else None)
         self.values([rank])
-        self.living = sorted([*self.living, rank])
+        self.living = sorted({*self.living, rank})
 
     def values(self, ranks=None):
         """As a job's, but keeps the warnings of losses in `warnings`."""
@@ -67,7 +78,7 @@ class LastingJob(Job):
         return list(self.living) if ranks is None else ranks
 
     def _start(self, *_):
-        self.variables["SSP_JOB_DIR"] = str(Path(self._folder.name, "job"))
+        self.variables.setdefault("SSP_JOB_DIR", str(Path(self._folder.name, "job")))
         self._start_ranks(range(self.size), {})
 
     def _start_ranks(self, ranks, variables):

@@ -1,6 +1,10 @@
 #include "ssp_coll/native/kernels/bindings.hpp"
 #include "ssp_coll/native/python/bindings.hpp"
 
+namespace ssp {
+void bind_ledger(nanobind::module_&);
+}
+
 NB_MODULE(_engine, module) {
   // That module defines the fabric's type and translates its exceptions.
   nanobind::module_::import_("rdma._fabric");
@@ -13,6 +17,7 @@ NB_MODULE(_engine, module) {
   ssp::bind_broadcast(module);
   ssp::bind_fast_call(module);
   ssp::bind_by_name(module);
+  ssp::bind_ledger(module);
   ssp::bind_cuda(module);
   ssp::bind_table(module);
   ssp::bind_exit_status(module);
