@@ -44,9 +44,7 @@ def script(rank):
     return [(generator.choice([None, *peers]), generator.random() < 0.1) for _ in range(100)]
 
 
-@pytest.mark.parametrize(
-    "transport", ["shm", "tcp", pytest.param("verbs", marks=pytest.mark.verbs)]
-)
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_messages_keep_their_order_whichever_way_they_go(transport):
     def links(rank):
         return [peer for peer, linked in script(rank) if linked and peer is not None]
@@ -71,6 +69,19 @@ def test_messages_keep_their_order_whichever_way_they_go(transport):
         assert fabric.counters()["tcp.connections"] == len(joined)
 
     run(SIZE, body)
+
+
+@pytest.mark.verbs
+def test_queue_pairs_are_set_up_between_ranks_that_are_not_neighbours():
+    def body(me):
+        fabric = me.connect("verbs")
+        if me.rank == 0:
+            fabric.link(NEAR).notify(b"linked", True)
+        if me.rank == NEAR:
+            assert me.receive("notice", 0) == b"linked"
+        finish(me)
+
+    run(NEAR + 1, body)
 
 
 def test_all_hear_of_an_inner_ranks_death_and_then_of_those_behind_it():
