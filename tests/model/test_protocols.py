@@ -34,6 +34,7 @@ def search(folder, model, *macros):
         ["epochs.pml"],
         ["waves.pml"],
         ["waves.pml", "WINDOW=2"],
+        ["waves.pml", "DEPTH=2"],
         ["waves.pml", "PAIR"],
         ["waves.pml", "PAIR", "WINDOW=2"],
     ],

@@ -19,32 +19,35 @@
 #ifndef WINDOW
 #define WINDOW 1
 #endif
+#ifndef DEPTH /* of the rings that lead down */
+#define DEPTH WINDOW
+#endif
 #define FOREVER 7
 #define me _pid
 #define min(a, b) ((a) < (b) -> (a) : (b))
 #define FIRST(rank, count) (((1 << (count)) - 1) << CALLS * (rank))
 
 /* An edge's ring, named by the rank that is not the root. A pair has only `down`. */
-typedef Ring { bool unread[WINDOW]; byte bits[WINDOW]; byte clock[WINDOW] };
+typedef Ring { bool unread[DEPTH]; byte bits[DEPTH]; byte clock[DEPTH] };
 Ring up[RANKS], down[RANKS];
 byte clock[RANKS], calls[RANKS], released[RANKS];
 bool calling[RANKS];
 
 #ifdef PAIR
+#define IS_PAIR true
 #define is_root false
 #define OUT down[1 - me]
 #define acknowledged released[1 - me]
-#define credit_from acknowledged
 #else
+#define IS_PAIR false
 #define is_root (me == 0)
 #define OUT up[me]
 #define acknowledged come_down
-#define credit_from released[me]
 #endif
 #ifdef NO_CREDITS
 #define has_credit true
 #else
-#define has_credit (sent - credit_from < WINDOW)
+#define has_credit (sent - acknowledged < WINDOW && (IS_PAIR || sent - released[me] < DEPTH))
 #endif
 
 #define needed (clock[me] > STALENESS -> clock[me] - STALENESS : 1)
@@ -60,24 +63,24 @@ bool calling[RANKS];
 #ifdef NO_SETTING_ASIDE
 #define in_the_way false
 #else
-#define in_the_way (wants_wave || PIECES > WINDOW)
+#define in_the_way (wants_wave || PIECES > DEPTH)
 #endif
 #define can_deliver \
   (calling[me] && (clock[me] == FOREVER -> level == FOREVER : heard[delivered] >= needed))
 
-inline put(ring, number, value, least) {
-  assert(!ring.unread[number % WINDOW]);
-  ring.unread[number % WINDOW] = true;
-  ring.bits[number % WINDOW] = value;
-  ring.clock[number % WINDOW] = least
+inline put(ring, size, number, value, least) {
+  assert(!ring.unread[number % size]);
+  ring.unread[number % size] = true;
+  ring.bits[number % size] = value;
+  ring.clock[number % size] = least
 }
 
-inline gather(ring, number) {
-  assert((others[number % PIECES] & ring.bits[number % WINDOW]) == 0);
-  others[number % PIECES] = others[number % PIECES] | ring.bits[number % WINDOW];
-  ring.unread[number % WINDOW] = false;
-  ring.bits[number % WINDOW] = 0;
-  ring.clock[number % WINDOW] = 0
+inline gather(ring, size, number) {
+  assert((others[number % PIECES] & ring.bits[number % size]) == 0);
+  others[number % PIECES] = others[number % PIECES] | ring.bits[number % size];
+  ring.unread[number % size] = false;
+  ring.bits[number % size] = 0;
+  ring.clock[number % size] = 0
 }
 
 inline note_level(least) {
@@ -123,21 +126,21 @@ end:
      }
   :: d_step {
        attentive && !is_root && sent < offered && has_credit ->
-       put(OUT, sent, own, own_clock);
+       put(OUT, WINDOW, sent, own, own_clock);
        sent++;
        end_wave()
      }
   :: d_step {
-       attentive && !is_root && come_down < offered && come_down - released[me] < WINDOW &&
-       down[me].unread[come_down % WINDOW] ->
-       least = down[me].clock[come_down % WINDOW];
+       attentive && !is_root && come_down < offered && come_down - released[me] < DEPTH &&
+       down[me].unread[come_down % DEPTH] ->
+       least = down[me].clock[come_down % DEPTH];
        note_level(least);
        least = 0;
        end_wave()
      }
   :: d_step {
        attentive && released[me] < come_down && in_the_way ->
-       gather(down[me], released[me]);
+       gather(down[me], DEPTH, released[me]);
        released[me]++
      }
 #ifndef PAIR
@@ -147,11 +150,11 @@ end:
        for (peer : 1 .. 2) {
          sum = own | up[3 - peer].bits[come_down % WINDOW];
          least = min(own_clock, up[3 - peer].clock[come_down % WINDOW]);
-         put(down[peer], come_down, sum, least)
+         put(down[peer], DEPTH, come_down, sum, least)
        };
        least = min(up[1].clock[come_down % WINDOW], up[2].clock[come_down % WINDOW]);
-       gather(up[1], come_down);
-       gather(up[2], come_down);
+       gather(up[1], WINDOW, come_down);
+       gather(up[2], WINDOW, come_down);
        note_level(least);
        released[me]++;
        least = 0;
@@ -165,7 +168,7 @@ end:
        can_deliver ->
        do
        :: released[me] < come_down && released[me] % PIECES <= delivered ->
-          gather(down[me], released[me]);
+          gather(down[me], DEPTH, released[me]);
           released[me]++
        :: else -> break
        od;

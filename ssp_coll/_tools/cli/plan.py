@@ -104,7 +104,7 @@ def plan(
     def traffic(stale: bool) -> Traffic:
         automatic = choose_algorithm(size, rank_map, stale=stale, shared_memory=True)
         chosen = automatic if algorithm == "auto" else algorithm
-        return trace(chosen, rank_map, size // itemsize, stale=stale)
+        return trace(chosen, rank_map, size // itemsize, stale=stale, itemsize=wire_size)
 
     plans = [traffic(stale) for stale in sorted(set(map(bool, staleness)))]
     if drawing:

@@ -105,9 +105,25 @@ Layout::Layout(const Program& program, const Spec& spec, const std::set<int>& re
 }
 
 void Layout::place_streamed_slots(const Program& program, const Spec& spec, bool on_gpu) {
+  const size_t array_bytes = whole_stride, budget = streamed_budget(spec, array_bytes);
+  whole_slots = streamed_whole_slots(spec);
+  down_window = window;
+  // A child that can leave a whole wave in this rank's rings is spared a copy.
+  if (spec.staleness > 0 && !on_gpu && inboxes.empty() && array_bytes > 2 * spec.in_flight) {
+    size_t longest = 0, rings = 0;
+    for (const Segment& segment : program) {
+      const OwnRings own(Tree(segment), spec, on_gpu);
+      longest = std::max(longest, (segment.count + piece - 1) / piece);
+      rings += own.up + own.down;
+    }
+    const size_t deep_bytes = (rings * longest + 1) * parts[0].stride;
+    if (deep_bytes + (whole_slots + 1) * array_bytes + kPageBytes <= budget) {
+      down_window = std::max(window, longest);
+    }
+  }
   for (size_t index = 0; index < program.size(); ++index) {
     const OwnRings rings(Tree(program[index]), spec, on_gpu);
-    for (size_t slots = (rings.up + rings.down) * window; slots > 0; --slots) {
+    for (size_t slots = rings.up * window + rings.down * down_window; slots > 0; --slots) {
       parts[index].scratch.push_back(bytes);
       bytes += parts[index].stride;
     }
@@ -115,12 +131,11 @@ void Layout::place_streamed_slots(const Program& program, const Spec& spec, bool
   const size_t ring_bytes = aligned(bytes, kPageBytes);
   workspace = bytes;
   whole_start = workspace + (spec.staleness > 0 ? parts[0].stride : 0);
-  whole_slots = streamed_whole_slots(spec);
   bytes = committed = aligned(whole_slot(whole_slots), kPageBytes);
   // The rings again on the host, and at worst mailboxes for a peer that turns out to be staged.
   const size_t staging = on_gpu ? 3 * ring_bytes : 0;
   const size_t with_spare = aligned(whole_slot(whole_slots + 1), kPageBytes);
-  if (with_spare + staging <= streamed_budget(spec, whole_stride)) {
+  if (with_spare + staging <= budget) {
     ++whole_slots;
     bytes = with_spare;
   }

@@ -33,6 +33,7 @@ struct Layout {
   bool outgrows_cache = false;  // a call's arrays and slots together, the last-level one
   size_t window = 0;            // values that an edge can have in flight; a power of two
   size_t piece = 0;             // elements in a value, if the array is streamed
+  size_t down_window = 0;       // then, the pieces in a ring for a child: `window`, or a whole wave
   std::vector<Part> parts;
   std::set<int> neighbours;
   std::map<int, size_t> inboxes;

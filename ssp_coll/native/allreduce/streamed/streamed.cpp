@@ -14,13 +14,14 @@ StreamedAllreduce::StreamedAllreduce(Group& group, Identity identity, const Blue
     const size_t pieces = std::max<size_t>(1, (segment.count + layout_.piece - 1) / layout_.piece);
     Lane lane{static_cast<uint32_t>(lanes_.size()), segment.start, segment.count, pieces, tree,
               OwnRings(tree, spec_, on_gpu())};
-    const std::vector<Value> ring(is_pair_ ? std::max(layout_.window, pieces) : layout_.window);
     std::map<int, int> inlet_of{{kOwn, kOwn}};
     for (int child : tree.children) {
       inlet_of[child] = lane.inlets.size();
-      lane.inlets.push_back({child, ring});
+      lane.inlets.push_back({child, std::vector<Value>(layout_.window)});
     }
-    if (!tree.is_root()) lane.inlets.push_back({tree.parent, ring});
+    if (!tree.is_root()) {
+      lane.inlets.push_back({tree.parent, std::vector<Value>(std::max(layout_.window, pieces))});
+    }
     for (int input : tree.subtree) lane.subtree.push_back(inlet_of.at(input));
     lanes_.push_back(std::move(lane));
   }
@@ -32,7 +33,8 @@ StreamedAllreduce::Range StreamedAllreduce::range_of(const Lane& lane, uint64_t 
 }
 
 size_t StreamedAllreduce::down_offset(const Lane& lane, size_t ring, uint64_t piece) const {
-  const size_t slot = (lane.rings.up + ring) * layout_.window + piece % layout_.window;
+  const size_t slot =
+      lane.rings.up * layout_.window + ring * layout_.down_window + piece % layout_.down_window;
   return layout_.parts[lane.index].scratch[slot];
 }
 
@@ -54,7 +56,9 @@ void StreamedAllreduce::on_value(int peer, const ValueNotice& notice) {
   inlet->ring[inlet->received++ % inlet->ring.size()] = {
       {notice.clock, notice.contributors, notice.header.flags, notice.cause, engine_.empty_polls()},
       admit_value(peer, notice, 0)};
-  if (peer == lane.tree.parent && !is_pair_) lane.acknowledged = inlet->received;
+  if (peer != lane.tree.parent || is_pair_) return;
+  lane.acknowledged = inlet->received;
+  lane.parent_keeps_wave = notice.header.spare;
 }
 
 const std::byte* StreamedAllreduce::read(const Lane& lane, const Inlet& inlet,
@@ -93,7 +97,7 @@ StreamedAllreduce::Origin StreamedAllreduce::gather_subtree(const Lane& lane, ui
 
 void StreamedAllreduce::send_piece(const Lane& lane, int reader, uint64_t piece,
                                    const Origin& origin, size_t offset) {
-  ValueNotice notice{{0, NoticeKind::data, origin.activities},
+  ValueNotice notice{{0, NoticeKind::data, origin.activities, layout_.down_window > layout_.window},
                      lane.index,
                      origin.contributors,
                      origin.clock,
@@ -110,16 +114,17 @@ bool StreamedAllreduce::children_have_sent(const Lane& lane, uint64_t piece) con
                      [&](const Inlet& child) { return child.received > piece; });
 }
 
-// A pair in host memory that it shares reads each other's whole slots, with no ring in between.
+// What lies in shared host memory is read in place: a pair's whole slots, or a parent's deep ring.
 bool StreamedAllreduce::holds_a_wave(const Lane& lane) const {
   const int peer = lane.tree.parent;
-  return lane.pieces <= layout_.window ||
-         (is_pair_ && !on_gpu() && shares_memory(peer) && !address(peer).on_gpu);
+  return lane.pieces <= layout_.window || ((is_pair_ || lane.parent_keeps_wave) && !on_gpu() &&
+                                           shares_memory(peer) && !address(peer).on_gpu);
 }
 
 bool StreamedAllreduce::has_credit(const Lane& lane) const {
-  if (!is_pair_) return lane.sent_up - lane.released < layout_.window;
-  return holds_a_wave(lane) || lane.sent_up - lane.acknowledged < layout_.window;
+  const bool can_go_up = lane.sent_up - lane.acknowledged < layout_.window;
+  if (is_pair_) return can_go_up || holds_a_wave(lane);
+  return can_go_up && (lane.sent_up - lane.released < layout_.window || holds_a_wave(lane));
 }
 
 void StreamedAllreduce::credit_pair(Lane& lane) {

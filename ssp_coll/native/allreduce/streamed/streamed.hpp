@@ -5,6 +5,9 @@
 // sends q up only once it has released q - W, which came down. So a piece that goes up is the
 // credit for the ring that leads down, and a piece that comes down is the credit for the one that
 // leads up. Only a pair, whose pieces cross, sends credits of their own.
+//
+// A parent in shared memory may keep a whole wave for each child, which then releases it at
+// leisure.
 #pragma once
 
 #include "ssp_coll/native/allreduce/allreduce.hpp"
@@ -49,9 +52,10 @@ class StreamedAllreduce : public Allreduce {
     uint64_t offered = 0;            // this rank's own value exists
     uint64_t sent_up = 0;
     uint64_t come_down = 0;
-    uint64_t released = 0;      // the parent's value will not be read again
-    uint64_t acknowledged = 0;  // the parent will not read this rank's value again
-    uint64_t credited = 0;      // releases that the other of a pair has been told of
+    uint64_t released = 0;           // the parent's value will not be read again
+    uint64_t acknowledged = 0;       // the parent will not read this rank's value again
+    uint64_t credited = 0;           // releases that the other of a pair has been told of
+    bool parent_keeps_wave = false;  // as its notices say, in NoticeHeader::spare
   };
   // Elements of the array.
   struct Range {
