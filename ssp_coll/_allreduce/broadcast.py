@@ -79,8 +79,8 @@ class Broadcaster:
         root, x, data, target = arguments
         if (fields := _engine.read_header(header, root)) is None:
             message = "Ranks disagree on the root of a broadcast"
-            message += f": it is {root} on rank {session.rank}"
-            raise session.fatal(MismatchError(message, ranks=[session.rank]))
+            message += f"{session.place}: it is {root} on rank {session.number}"
+            raise session.fatal(MismatchError(message, ranks=[session.number]))
         storage, shape, note, inline = fields
         if storage is None:
             raise _root_ended(session, root, "before")
@@ -105,8 +105,9 @@ class Broadcaster:
         if not fits:  # Only now, so that the other ranks get their data and all stay in step.
             raise MismatchError(
                 f"out has shape {tuple(target.array.shape)} and dtype {_describe(target)} on rank "
-                f"{session.rank}, but rank {root} broadcast shape {tuple(shape)} and dtype {dtype}",
-                ranks=[session.rank, root],
+                f"{session.number}, but rank {session.numbers[root]} broadcast shape "
+                f"{tuple(shape)} and dtype {dtype}{session.place}",
+                ranks=[session.number, session.numbers[root]],
                 fix="Pass an out like the root's x, or none.",
             )
         if not in_place:
@@ -202,6 +203,7 @@ def _bytes(array: Array) -> Array:
 
 
 def _root_ended(session: Session, root: int, when: str) -> SspError:
-    message = f"Rank {root} ended {when} the broadcast that it is the root of"
+    root = session.numbers[root]
+    message = f"Rank {root} ended {when} the broadcast that it is the root of{session.place}"
     fix = "Keep the root running until its broadcast returns."
     return session.fatal(MismatchError(message, code="E112", ranks=[root], fix=fix))

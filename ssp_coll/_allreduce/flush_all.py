@@ -79,6 +79,9 @@ class _Flushes(Condition):
     def awaited_ranks(self) -> set[int]:
         return {rank for part in self._under_way for rank in part.awaited_ranks()}
 
+    def declined_keys(self) -> list[str]:
+        return [key for part in self._under_way for key in part.declined_keys()]
+
 
 @dataclass
 class _Answers:
@@ -129,6 +132,16 @@ class _FlushAll(Condition):
 
     def awaited_ranks(self) -> set[int]:
         return self.session.in_job(self._awaited_peers())
+
+    def declined_keys(self) -> list[str]:
+        """Tables, and the next use of a name that the program still holds."""
+        names = self.session.names
+        return [
+            key
+            for key, offers in self.session.driver.unopened_offers().items()
+            if any(json.loads(offer.signature)["kind"] == "table" for offer in offers.values())
+            or (key == names.next_key_of(name_of(key)) and not self._next_key(name_of(key)))
+        ]
 
     def _awaited_peers(self) -> set[int]:
         if self.unfinished():

@@ -76,7 +76,7 @@ class AllreduceState(Collective):
         self._storage = storage_dtype(signature.dtype)
         nbytes = math.prod(signature.shape) * self._storage.itemsize
         if nbytes > _MAX_BYTES:
-            raise ResourceError(f"{name!r} would need {nbytes} bytes", ranks=[session.rank])
+            raise ResourceError(f"{name!r} would need {nbytes} bytes", ranks=[session.number])
         self.algorithm, why = signature.algorithm, "as asked"
         if self.algorithm == "auto":
             self.algorithm = self._choose_algorithm(session, signature, nbytes)
@@ -175,7 +175,7 @@ class AllreduceState(Collective):
     def _open(self, kind: Kind) -> _engine.Allreduce:
         """Allocates the name's memory and tells the peers, unless that has been done."""
         session = self.session
-        with session.names.lock, fabric_errors(session.rank):
+        with session.names.lock, fabric_errors(session.number):
             if self.is_open:
                 return self.channel
             self.channel = self._make_channel(kind, kind.device)
@@ -279,7 +279,7 @@ class AllreduceState(Collective):
         try:
             lent = self.channel.lend()
         except rdma.ResourceError as error:  # Not fabric_errors, which costs more than the rest.
-            raise ResourceError(str(error), ranks=[self.session.rank]) from None
+            raise ResourceError(str(error), ranks=[self.session.number]) from None
         device, shape, dtype = self._device, self.signature.shape, self.signature.dtype
         if lent:
             array = device.array_at(*lent, shape, self._storage)

@@ -46,3 +46,7 @@ class Condition:
     def awaited_ranks(self) -> set[int]:
         """Ranks of the whole job, awaited for something other than a collective's operation."""
         return set()
+
+    def declined_keys(self) -> list[str]:
+        """See Wait.declines."""
+        return []

@@ -32,6 +32,8 @@ class Wait:
     """The keys, or a group's `every_key`, that this wait flushes as soon as a peer uses them."""
     wants_flush: bool = False
     """Whether a flush_all on every rank would have avoided a cycle through this wait."""
+    declines: Sequence[str] = ()
+    """Keys that peers have used, and that it cannot flush although it joins their group's."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,11 @@ class RankState:
         if key in self.positions:
             return self.positions[key] < need
         joined_by = (key,) if is_builtin(key) else (key, every_key(mark))
-        return not any(joined in joined_by for wait in self.waits for joined in wait.joins)
+        return not any(
+            joined in joined_by and key not in wait.declines
+            for wait in self.waits
+            for joined in wait.joins
+        )
 
 
 class Survey:

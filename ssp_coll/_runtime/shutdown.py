@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Sequence
 
 from ssp_coll._errors import SspWarning
-from ssp_coll._runtime.condition import Condition
+from ssp_coll._runtime import ended_groups
 from ssp_coll._runtime.observer import timed_as_blocked
 from ssp_coll._runtime.session import Session
-from ssp_coll._runtime.waiting import SIGNAL_CHECK_SECONDS, wait
+from ssp_coll._runtime.waiting import SIGNAL_CHECK_SECONDS
 
 _GOODBYE_SECONDS = 5.0  # every peer is closing too, unless it has been stopped
 FAREWELL_SECONDS = 0.05  # just long enough for the news of a failure to leave
@@ -33,7 +33,8 @@ def close(sessions: Sequence[Session], failure: str = "", linger: float = FAREWE
             session.report_unresponsive()
         for session in [*groups, *closing]:
             announce_end(session)
-        _serve(closing, groups)
+        ended_groups.add(groups)
+        _serve(closing)
     except BaseException as error:
         for session in closing:
             session.driver.report_loss(session.rank, describe_exit(error))
@@ -41,6 +42,7 @@ def close(sessions: Sequence[Session], failure: str = "", linger: float = FAREWE
     finally:
         for group in groups:
             _report(group)
+        ended_groups.forget(closing)
         for session in closing:
             open_sessions.remove(session)
             session.driver.shut_down(linger if session.driver.failure() else _GOODBYE_SECONDS)
@@ -50,33 +52,18 @@ def close(sessions: Sequence[Session], failure: str = "", linger: float = FAREWE
             session.check_job_once()
 
 
-class _GroupsEnded(Condition):
-    def __init__(self, groups: Sequence[Session]) -> None:
-        super().__init__(f"close(){groups[0].place}")
-        self._groups = groups
-
-    def awaited_ranks(self) -> set[int]:
-        return {rank for g in self._groups for rank in g.in_job(g.peers - g.driver.ended())}
-
-    def reached(self) -> bool:
-        for group in self._groups:
-            group.while_ended(group)
-        return not self.awaited_ranks()
-
-
-@timed_as_blocked
 def close_group(session: Session, failure: str) -> None:
-    """Ends this rank in the group and those split from it. The rest of the job goes on."""
+    """Ends this rank in the group and those split from it. It waits for nobody."""
     root = session.root
     if not (groups := [group for group in session.family() if group.begin_closing()]):
         return
     if failure:
-        root.driver.report_loss(root.rank, failure)
+        root.driver.report_loss(root.rank, f"{failure} (it left a `with` block{session.place})")
     for group in groups:
         announce_end(group)
         _report(group)
-    if not failure:
-        wait(root, _GroupsEnded(groups))
+    ended_groups.add(groups)
+    ended_groups.serve_in_background()
 
 
 def describe_exit(error: BaseException) -> str:
@@ -99,16 +86,12 @@ def announce_end(session: Session) -> None:
     session.driver.end()
 
 
-def _serve(sessions: Sequence[Session], groups: Sequence[Session]) -> None:
-    while serving := [
-        (session, session.driver.news())
-        for session in sessions
-        if not session.driver.failure() and len(session.driver.ended()) < session.size
-    ]:
+def _serve(sessions: Sequence[Session]) -> None:
+    while serving := [(s, s.driver.news()) for s in sessions if not ended_groups.is_over(s)]:
+        ended_groups.serve()
         for session, news in serving:
-            for each in [session, *(group for group in groups if group.root is session)]:
-                each.while_ended(each)
-            if len(session.driver.ended()) < session.size:
+            session.while_ended(session)
+            if not ended_groups.is_over(session):
                 session.driver.wait(None, news, SIGNAL_CHECK_SECONDS / len(serving))
 
 

@@ -136,6 +136,7 @@ class Watch:
             sorted(condition.awaited_ranks()),
             condition.joins,
             condition.wants_flush,
+            condition.declined_keys(),
         )
         self._published = True
         self._session.blocked_threads.publish(own)

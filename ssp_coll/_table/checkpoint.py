@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import os
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import Any, Protocol
 
@@ -30,6 +30,7 @@ _Steps = Generator[bool, None, None]
 
 class Ranks(Protocol):
     rank: int
+    numbers: Sequence[int]
 
     @property
     def timeout(self) -> float: ...
@@ -95,10 +96,14 @@ def _run(state: State, what: str, given: Any, steps: Callable[[str], _Steps]) ->
     message = f"Cannot {what} table {state.label} with {path!r} on {state.session.who(worker)}: "
     if verdict == _REFUSED:
         fix = "Check the path, its permissions and the free space." if what == "save" else ""
-        raise UsageError(message + reason, code="E108", ranks=[worker], fix=fix)
+        raise UsageError(
+            message + reason, code="E108", ranks=[state.session.numbers[worker]], fix=fix
+        )
     if verdict == _BROKEN:
         fix = "Close the table on every rank, make it again, and load a checkpoint."
-        failure = SspError(message + reason, code="E108", ranks=[worker], fix=fix)
+        failure = SspError(
+            message + reason, code="E108", ranks=[state.session.numbers[worker]], fix=fix
+        )
         state.poison(failure)
         raise failure
 
@@ -142,10 +147,12 @@ def _meet(state: State, what: str, path: str) -> int:
     if others := [rank for rank, theirs in said.items() if theirs != own]:
         theirs = said[others[0]][0]
         instead = "gave another path" if theirs == what else f"called {theirs}()"
+        numbers = state.session.numbers
+        alike = [numbers[rank] for rank in others if said[rank][0] == theirs]
         raise UsageError(
-            f"Rank {state.session.rank} called {what}({path!r}) on table {state.label}, but "
-            f"{list_ranks(rank for rank in others if said[rank][0] == theirs)} {instead}",
-            ranks=others,
+            f"Rank {numbers[state.session.rank]} called {what}({path!r}) on table {state.label}, "
+            f"but {list_ranks(alike)} {instead}",
+            ranks=[numbers[rank] for rank in others],
             fix=f"Call {what}() on every rank, with the same path.",
         )
     return min(said)

@@ -78,7 +78,7 @@ class TableState(Collective):
         cache_bytes: int,
     ) -> TableState:
         _check_free(session, name)
-        with fabric_errors(session.rank):
+        with fabric_errors(session.number):
             # Peers hear of the table only once it is filled, so a failing `init` sends nothing.
             shard = Shard.of_zeros(form, session.rank, session.size)
             if init is not None:

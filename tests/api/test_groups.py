@@ -2,13 +2,14 @@
 
 import os
 import signal
+import threading
 
 import numpy as np
 import pytest
 
 import ssp_coll
 from ssp_coll import CollectiveTimeout, DeadlockError, MismatchError, PeerLostError, UsageError
-from support.faults import assert_raised, settle
+from support.faults import assert_raised, settle, wait_until
 from support.ranks import Job, on_ranks
 
 everywhere = on_ranks(4, transports=("shm", "tcp"))
@@ -70,6 +71,7 @@ def test_groups_add_no_thread_or_descriptor_and_leave_nothing(comm):
         return [len(os.listdir(f"/proc/self/{what}")) for what in ("task", "fd")]  # noqa: PTH208
 
     comm.split(0).close()
+    wait_until(lambda: threading.active_count() == 1)
     before = held()
     groups = [comm.split((comm.rank + number) % 3) for number in range(100)]
     assert all(total(group, 1) == group.size for group in groups)
@@ -77,8 +79,20 @@ def test_groups_add_no_thread_or_descriptor_and_leave_nothing(comm):
     for group in groups:
         group.close()
     comm.barrier()
-    while "group" in comm._session.driver.describe():
-        settle()
+    wait_until(lambda: "group" not in comm._session.driver.describe() and held() == before)
+
+
+@everywhere
+def test_closing_waits_for_nobody_and_holds_nobody_up(comm, name):
+    groups = [comm.split(0), comm.split(0)]
+    if comm.rank:
+        groups.reverse()
+        groups[0].barrier()
+        assert groups[1].broadcast(np.arange(5000) * comm.rank, root=2)[-1] == 2 * 4999
+    for group in groups:
+        group.close()
+    assert total(comm, 1, name) == 4
+    wait_until(lambda: threading.active_count() == 1)
 
 
 @everywhere
@@ -130,9 +144,27 @@ def test_a_cycle_through_groups_is_a_deadlock_in_the_jobs_numbers():
             assert_raised(outcome, DeadlockError, *steps, ranks=[0, 1, 2, 3])
 
 
-def broadcast_in(comm, group):
+def leave_before_peers(comm, they):
+    total(comm, 1, "step")
+    if comm.rank == 0:
+        ssp_coll.flush_everything()
+    elif they == "make a table":
+        ssp_coll.Table("late", 4, 1).get([0, 1, 2, 3])
+    else:
+        ssp_coll.release("step")
+        total(comm, 1, "step")
+
+
+@pytest.mark.parametrize("they", ["make a table", "use a name anew"])
+def test_what_a_flush_cannot_take_up_is_a_deadlock(they):
+    with Job(2, timeout=20) as job:
+        for outcome in job.attempt(leave_before_peers, they):
+            assert_raised(outcome, DeadlockError, "flush_everything", ranks=[0, 1])
+
+
+def broadcast_in(comm, group, root=1):
     kept[group].barrier()
-    return kept[group].broadcast(comm.rank, root=1)
+    return kept[group].broadcast(comm.rank, root)
 
 
 def test_errors_give_the_jobs_numbers_and_the_group():
@@ -150,7 +182,10 @@ def test_errors_give_the_jobs_numbers_and_the_group():
         [alone] = job.attempt(call_in, "column", ranks=[2])
         assert_raised(alone, MismatchError, "rank 0 ended", "rank 2 waits", ranks=[0])
 
+        [rootless] = job.attempt(broadcast_in, "row", 0, ranks=[1])
+        assert_raised(rootless, MismatchError, "rank 0 ended", "group of ranks 0, 1", ranks=[0])
+
         job.signal(3, signal.SIGKILL)
         settle()
-        [outcome] = job.attempt(broadcast_in, "row", ranks=[1])
+        [outcome] = job.attempt(broadcast_in, "column", ranks=[1])
         assert_raised(outcome, PeerLostError, ranks=[3])

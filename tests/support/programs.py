@@ -65,6 +65,13 @@ class _Writer:
     def maybe_end(self, among):
         if self.may_end and len(among) > 1 and self.rng.random() < 0.06:
             rank = self.rng.choice(among)
+            for round in self.open.values():
+                plain = (
+                    round.function == "weak_allreduce" and round.options["delivery"] != "delayed"
+                )
+                if plain and round.calls[rank] and self.rng.random() < 0.5:
+                    self.add([rank], "abandon", [round])
+                    round.calls[rank] += 1
             self.living = [other for other in self.living if other != rank]
             return [other for other in among if other != rank]
         return among
@@ -165,8 +172,8 @@ class _Writer:
             self.add([rank], "release", missed)
         for round in rng.sample(rounds, len(rounds)):
             self.add(one_by_one, "flush", [round])
-            one_by_one = self.maybe_end(one_by_one)
             self.end_round(round)
+            one_by_one = self.maybe_end(one_by_one)
 
 
 def write_program(seed, size):

@@ -9,6 +9,7 @@ itself. So a result shows every rank's clock.
 import random
 import sys
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -153,6 +154,7 @@ class Runner:
     def __init__(self, comm, program):
         self.comm, self.program = comm, program
         self.ledgers = {}
+        self.abandoned = []
         self.persistent = {}
         self.known = set()
         self.table = ssp_coll.Table(
@@ -197,6 +199,12 @@ class Runner:
             for call in calls:
                 call.result()
 
+    def abandon(self, step):
+        """The rank ends in the middle of this call, whose contribution still counts."""
+        [round] = step.rounds
+        state = self.comm._session.names.get(round.name)
+        self.abandoned.append(state.start(self.ledger(round).contribution(), None))
+
     def flush(self, step):
         for round in step.rounds:
             self.ledger(round).check(ssp_coll.flush(round.name), flushed=True)
@@ -236,7 +244,8 @@ class Runner:
 
 
 def run_program(seed, **init_options):
-    with ssp_coll.init(**init_options) as comm:
+    with warnings.catch_warnings(), ssp_coll.init(**init_options) as comm:
+        warnings.simplefilter("ignore", ssp_coll.UnwaitedRequestWarning)
         program = write_program(seed, comm.size)
         runner, pauses = Runner(comm, program), random.Random(f"{seed} {comm.rank}")
         for index, step in enumerate(program.steps[comm.rank]):
