@@ -39,6 +39,17 @@ def test_figures_picture_and_json(plan, tmp_path):
     assert len(ElementTree.parse(tmp_path / "plan.svg").findall("{*}line")) == 64 * 12
 
 
+def test_what_a_rank_holds_and_sends_grows_no_faster_than_log_p(plan, tmp_path):
+    def figures(ranks):
+        done = plan(f"-n {ranks} --staleness 0 --iterations 1 --json plan.json")
+        assert done.returncode == 0, done.stderr
+        return json.loads((tmp_path / "plan.json").read_text())["plans"][0]
+
+    small, large = figures(64), figures(4096)
+    for field in ("sockets", "setup_messages", "new_name_messages", "messages"):
+        assert 0 < large[f"{field}_per_rank"] <= 2 * small[f"{field}_per_rank"]
+
+
 @pytest.mark.parametrize("arguments", ["-n 1 --size 4 --compute-ms 0", "-n 5 --staleness 0"])
 def test_smallest_jobs(plan, arguments):
     done = plan(arguments)
@@ -57,6 +68,7 @@ def test_smallest_jobs(plan, arguments):
         ("--straggler fixed:128:1", "last rank is 127"),
         ("--topology absent.toml", "absent.toml"),
         ("--topology {bigraph} --ranks-per-host 1", "--ranks-per-host 2 or more"),
+        ("-n 4096 --algorithm shard", "too large"),
         ("--draw plan.png", ".svg"),
         ("--draw absent/plan.svg", "Cannot write"),
     ],

@@ -12,7 +12,7 @@ import click
 from ssp_coll._allreduce.signature import wire_dtype
 from ssp_coll._arrays.dtypes import DTYPES, storage_dtype
 from ssp_coll._errors import UsageError
-from ssp_coll._plans import ALGORITHMS, RankMap, choose_algorithm
+from ssp_coll._plans import ALGORITHMS, RankMap, choose_algorithm, program
 from ssp_coll._plans.topology import load_topology
 from ssp_coll._tools.bench.config import parse_size
 from ssp_coll._tools.cli.lists import comma_list
@@ -24,6 +24,7 @@ from ssp_coll._tools.simulator.traffic import Traffic, trace
 from ssp_coll.experiments import Straggler
 
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
+_MOST_SEGMENTS = 2048**2  # of all ranks together; more take many GiB to trace
 
 
 def _amount(text: str) -> float:
@@ -39,7 +40,7 @@ def _rate(text: str) -> float:
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("-n", "--ranks", type=click.IntRange(1, 2048), required=True, help="Ranks in all.")
+@click.option("-n", "--ranks", type=click.IntRange(1, 4096), required=True, help="Ranks in all.")
 @click.option(
     "--ranks-per-host",
     type=click.IntRange(1),
@@ -104,6 +105,10 @@ def plan(
     def traffic(stale: bool) -> Traffic:
         automatic = choose_algorithm(size, rank_map, stale=stale, shared_memory=True)
         chosen = automatic if algorithm == "auto" else algorithm
+        segments = len(program(chosen, 0, rank_map, size // itemsize, stale=stale))
+        if ranks * (ranks if chosen == "direct" else segments) > _MOST_SEGMENTS:
+            fix = "Give at most 2048 ranks, or halving_doubling with a smaller --size."
+            raise UsageError(f"The plan of {chosen} for {ranks} ranks is too large", fix=fix)
         return trace(chosen, rank_map, size // itemsize, stale=stale, itemsize=wire_size)
 
     plans = [traffic(stale) for stale in sorted(set(map(bool, staleness)))]
