@@ -16,7 +16,7 @@ import click
 from ssp_coll._common.log import show_log
 from ssp_coll._common.settings import TRANSPORTS, load_settings
 from ssp_coll._errors import SspError, UsageError
-from ssp_coll._launchers import LAUNCHERS, LaunchOptions, choose_launcher
+from ssp_coll._launchers import LAUNCHERS, LaunchOptions, choose_launcher, needless_restarts
 from ssp_coll._launchers.output import Output
 from ssp_coll._launchers.screen import open_standard_streams
 
@@ -44,8 +44,8 @@ def launch(
             error always do.
 
     Returns:
-        0, the status of the rank that failed first, 128 plus the number of the signal that ended
-        the job (130 after Ctrl-C), or 1 if its output could not be written.
+        0, the status of the rank whose failure ended the job, 128 plus the number of the signal
+        that ended it (130 after Ctrl-C), or 1 if its output could not be written.
 
     Raises:
         UsageError: E107, if a setting or path is bad, or the launcher is missing. Nothing started.
@@ -53,6 +53,7 @@ def launch(
     """
     open_standard_streams()
     inherited = {name: value for name, value in os.environ.items() if name not in _OUTER_JOB}
+    options = _with_min_size(options, inherited)
     added = {**_variables(options), **(env or {})}
     if options.ranks > 1 and "OMP_NUM_THREADS" not in inherited:
         added.setdefault("OMP_NUM_THREADS", "1")
@@ -81,11 +82,21 @@ def launch(
     return 1 if not whole and status in (0, 128 + signal.SIGPIPE) else status
 
 
+def _with_min_size(options: LaunchOptions, environ: Mapping[str, str]) -> LaunchOptions:
+    if options.min_size is None:
+        options = dataclasses.replace(options, min_size=load_settings(environ).min_size)
+    if options.restarts and options.min_size is None:
+        raise needless_restarts()
+    return options
+
+
 def _variables(options: LaunchOptions) -> dict[str, str]:
     paths = {"SSP_TOPOLOGY": options.topology, "SSP_TRACE": options.trace}
     variables = {name: str(Path(path).absolute()) for name, path in paths.items() if path}
     if options.transport != "auto":
         variables["SSP_TRANSPORT"] = options.transport
+    if options.min_size:
+        variables["SSP_MIN_SIZE"] = str(options.min_size)
     return variables
 
 
@@ -146,6 +157,10 @@ _OPTIONS = (
     ),
     click.option(
         "--grace", type=float, metavar="SECONDS", help="The ranks' time from SIGTERM to SIGKILL."
+    ),
+    click.option("--min-size", type=int, metavar="M", help="Go on for as long as M ranks live."),
+    click.option(
+        "--restarts", type=int, default=0, metavar="K", help="Replace up to K lost ranks in all."
     ),
     click.option("--dry-run", is_flag=True, help="Print the command and start nothing."),
 )

@@ -11,15 +11,35 @@ from ssp_coll._launchers.local import Local
 from ssp_coll._launchers.mpiexec import Mpiexec, find_mpiexec
 from ssp_coll._launchers.srun import Srun, owns_allocation
 
-__all__ = ["LAUNCHERS", "LaunchOptions", "choose_launcher"]
+__all__ = ["LAUNCHERS", "LaunchOptions", "choose_launcher", "needless_restarts"]
 
 
 def choose_launcher(
     options: LaunchOptions, environ: Mapping[str, str], *, needs_mpi: bool
 ) -> type[Launcher]:
     kind, why = _choose(options, environ, needs_mpi)
+    if options.min_size and needs_mpi:
+        raise UsageError(
+            "This command needs MPI, which ends every rank when one is lost",
+            code="E107",
+            fix="Leave out --min-size, or what needs MPI.",
+        )
+    if options.min_size and kind is Mpiexec:
+        raise UsageError(
+            f"The launcher is mpiexec, since {why}, and it ends every rank when one is lost",
+            code="E107",
+            fix="Leave out --min-size, use --launcher srun or local, or start the ranks by hand.",
+        )
     log.info("using the launcher %s, since %s", kind.__name__.lower(), why)
     return kind
+
+
+def needless_restarts() -> UsageError:
+    return UsageError(
+        "--restarts replaces ranks in a job that goes on, which needs --min-size",
+        code="E107",
+        fix="Add --min-size, with the fewest ranks that the job may have.",
+    )
 
 
 def _choose(

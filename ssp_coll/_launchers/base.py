@@ -8,14 +8,14 @@ import re
 import shlex
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from ssp_coll._common.log import log
 from ssp_coll._errors import UsageError
-from ssp_coll._launchers.output import LabelledStream, Output
+from ssp_coll._launchers.output import LabelledStream, Output, TaggedStream
 from ssp_coll._launchers.supervisor import Child, Supervisor
 from ssp_coll._launchers.torch_store import store_variables
 
@@ -41,6 +41,9 @@ class LaunchOptions:
         trace: A directory for one timeline of all ranks.
         dry_run: Whether to print the command and start nothing.
         grace: Seconds from SIGTERM to SIGKILL. None is 3, or 10 with srun or mpiexec.
+        min_size: The job goes on for as long as this many ranks live. None means SSP_MIN_SIZE, or
+            else that the first loss ends it.
+        restarts: How many lost ranks are replaced, in all. It needs `min_size`.
 
     Raises:
         UsageError: E107, if an option has a bad value, or both `hosts` and `hostfile` are given.
@@ -55,6 +58,8 @@ class LaunchOptions:
     trace: Path | None = None
     dry_run: bool = False
     grace: float | None = None
+    min_size: int | None = None
+    restarts: int = 0
 
     def __post_init__(self) -> None:
         if not isinstance(self.ranks, int) or self.ranks < 1:
@@ -65,6 +70,13 @@ class LaunchOptions:
             )
         if self.grace is not None and not 0 <= self.grace < math.inf:
             raise UsageError(f"--grace must be 0 or more seconds, not {self.grace}", code="E107")
+        if self.min_size is not None and self.min_size not in range(1, self.ranks + 1):
+            raise UsageError(
+                f"--min-size must be from 1 to the {self.ranks} ranks, not {self.min_size!r}",
+                code="E107",
+            )
+        if not isinstance(self.restarts, int) or self.restarts < 0:
+            raise UsageError(f"--restarts must be 0 or more, not {self.restarts!r}", code="E107")
         if self.hosts and self.hostfile:
             raise UsageError("Both --hosts and --hostfile are given", code="E107", fix="Drop one.")
         if self.hosts is not None:
@@ -173,18 +185,32 @@ class Wrapper(Launcher):
 
     def _run(self, output: Output) -> int:
         prefix = self.prefix()
-        command, label = self._command(prefix, self.rank_command), re.compile(prefix.label)
-        streams = LabelledStream(label, output.stdout), LabelledStream(label, output.stderr)
-        environ = {name: self.environ[name] for name in self.environ if name not in prefix.unset}
-        log.debug("running %s", shlex.join(command))
-        with Supervisor(output, _WRAPPED_PATIENCE_SECONDS, self.options.grace) as supervisor:
-            child = supervisor.start(command, environ, *streams, kind=self.child_kind)
-            supervisor.wait()
+        with self._supervisor(output) as supervisor:
+            child = self._start(supervisor, prefix, output.stdout, output.stderr)
+            supervisor.wait(lambda _: None)
         if supervisor.stopped_by:
             return supervisor.report_stop()
         if child.status:
-            output.say(f"{Path(command[0]).name} {child.ending()}{_first_error(output)}")
+            output.say(f"{Path(prefix.command[0]).name} {child.ending()}{_first_error(output)}")
         return child.shell_status()
+
+    def _supervisor(self, output: Output) -> Supervisor:
+        return Supervisor(output, _WRAPPED_PATIENCE_SECONDS, self.options.grace)
+
+    def _start(
+        self,
+        supervisor: Supervisor,
+        prefix: Prefix,
+        stdout: Callable[[int | None], TaggedStream],
+        stderr: Callable[[int | None], TaggedStream],
+    ) -> Child:
+        command, label = self._command(prefix, self.rank_command), re.compile(prefix.label)
+        streams = LabelledStream(label, stdout), LabelledStream(label, stderr)
+        log.debug("running %s", shlex.join(command))
+        return supervisor.start(command, self._environ_for(prefix), *streams, kind=self.child_kind)
+
+    def _environ_for(self, prefix: Prefix) -> dict[str, str]:
+        return {name: self.environ[name] for name in self.environ if name not in prefix.unset}
 
     def _command(self, prefix: Prefix, program: list[str]) -> list[str]:
         if ":" in program:

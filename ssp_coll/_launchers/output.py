@@ -20,10 +20,18 @@ _HOLD_BYTES = 1 << 20
 _LAST_WORDS_LENGTH = 1000
 _STALL_SECONDS = 1.0
 
+Listener = Callable[[bytes], None]
+"""Gets each line of a stream."""
+
 
 def say(message: str) -> None:
     with contextlib.suppress(OSError):
         print(f"ssp-run: {message}", file=sys.stderr, flush=True)
+
+
+def follows_a_loss(error: str) -> bool:
+    """Whether the text is that of a PeerLostError, which is never the first thing to go wrong."""
+    return bool(re.search(r"\[E20[123]\]", error))
 
 
 class LastWords:
@@ -45,16 +53,16 @@ class LastWords:
             self.raised_at = time.monotonic()
 
     def lost_a_peer(self) -> bool:
-        return "[E201]" in self.exception
+        return follows_a_loss(self.exception)
 
 
 class TaggedStream:
     """One rank's standard output or error."""
 
-    def __init__(self, tag: str, screen: Screen, last_words: LastWords | None) -> None:
+    def __init__(self, tag: str, screen: Screen, listener: Listener | None) -> None:
         self._tag = tag.encode()
         self._screen = screen
-        self._last_words = last_words
+        self._listener = listener
         self._held = b""
         self._held_since = 0.0
         self._tagged = False
@@ -100,8 +108,8 @@ class TaggedStream:
             if text or ending:
                 self._tagged = not ending
                 screen.unfinished = None if ending.endswith(b"\n") else self
-            if self._last_words:
-                self._last_words.hear(text)
+            if self._listener:
+                self._listener(text)
         screen.write(bytes(shown))
 
 
@@ -165,10 +173,11 @@ class Output:
         tag = f"[{rank}] " if rank is not None and self._tag_stdout else ""
         return TaggedStream(tag, self._out, None)
 
-    def stderr(self, rank: int | None) -> TaggedStream:
+    def stderr(self, rank: int | None, for_untagged: Listener | None = None) -> TaggedStream:
         if rank is None:
-            return TaggedStream("", self._err, None)
-        return TaggedStream(f"[{rank}] ", self._err, self.last_words[rank])
+            return TaggedStream("", self._err, for_untagged)
+        words = self.last_words[rank] = LastWords()  # A replacement's are its own.
+        return TaggedStream(f"[{rank}] ", self._err, words.hear)
 
     def say(self, message: str) -> None:
         """As the function `say`, but after all that the ranks have printed so far."""

@@ -48,7 +48,7 @@ def _set_torch_variables() -> None:
 
         nodes = _first_of("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST")  # such as a[01-04,07],b1
         host = re.sub(r"\[(\d+).*?\]", r"\1", nodes).partition(",")[0]
-    rank = _first_of("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "SLURM_PROCID")
+    rank = _first_of("SSP_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "SLURM_PROCID")
     local_rank = _first_of("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
     if host and rank and local_rank:
         os.environ.update(MASTER_ADDR=host, MASTER_PORT=port, WORLD_SIZE=size)

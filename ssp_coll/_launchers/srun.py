@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
+import functools
 import re
 import shutil
-import socket
-import subprocess
 from collections.abc import Mapping
 
+from ssp_coll._bootstrap.job_folder import VARIABLE as FOLDER_VARIABLE
 from ssp_coll._bootstrap.origin import in_slurm_step
 from ssp_coll._errors import UsageError
 from ssp_coll._launchers.base import Prefix, Wrapper, place_ranks
-from ssp_coll._launchers.supervisor import Child
+from ssp_coll._launchers.output import Output
+from ssp_coll._launchers.slurm_steps import Steps
+from ssp_coll._launchers.srun_child import SrunChild
+from ssp_coll._launchers.warden import job_folder
 
-_ANSWER_SECONDS = 5.0
+# Each of these would end the step: a task that fails, a node that fails, the site's WaitTime after
+# the first exit, and PMIx when a task ends abnormally.
+_OUTLAST_LOSSES = ["--kill-on-bad-exit=0", "--no-kill", "--wait=0", "--mpi=none"]
 
 
 def owns_allocation(environ: Mapping[str, str]) -> bool:
@@ -24,31 +27,8 @@ def owns_allocation(environ: Mapping[str, str]) -> bool:
     return "SLURM_JOB_ID" in environ and (interactive or not in_slurm_step(environ))
 
 
-class _SrunChild(Child):
-    """srun answers SIGTERM by killing its tasks, which leaves them no time to save."""
-
-    def terminate(self) -> None:
-        job = [os.environ["SLURM_JOB_ID"]] if "SLURM_JOB_ID" in os.environ else []
-        host = re.escape(socket.gethostname().partition(".")[0])
-        ours = rf"(?m)^StepId=(\S+) .* SrunHost:Pid={host}(?:\.\S*)?:{self.process.pid}\b"
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
-            if step := re.search(ours, _ask_slurm("scontrol", "--oneliner", "show", "step", *job)):
-                _ask_slurm("scancel", "--signal=TERM", step[1])
-                return
-        self.kill()
-
-    def kill(self) -> None:
-        super().terminate()
-
-
-def _ask_slurm(*command: str) -> str:
-    return subprocess.check_output(
-        command, stderr=subprocess.DEVNULL, errors="replace", timeout=_ANSWER_SECONDS
-    )
-
-
 class Srun(Wrapper):
-    child_kind = _SrunChild
+    child_kind = SrunChild
 
     def prefix(self) -> Prefix:
         options = self.options
@@ -66,7 +46,8 @@ class Srun(Wrapper):
                 fix="Name only the hosts, or use --launcher mpiexec.",
             )
         command = [srun or "srun", f"--ntasks={options.ranks}", "--export=ALL"]
-        command += ["--label", "--input=0", "--kill-on-bad-exit=1"]
+        command += ["--label", "--input=0"]
+        command += _OUTLAST_LOSSES if options.min_size else ["--kill-on-bad-exit=1"]
         command.append("--disable-status")  # So that one Ctrl-C reaches the ranks.
         hosts = place_ranks(options.hosts, options.ranks) if options.hosts else []
         if hosts:
@@ -75,6 +56,32 @@ class Srun(Wrapper):
         if in_slurm_step(self.environ):  # The shell's own step holds the CPUs.
             command.append("--overlap")
         return Prefix(command, rb"(?m)^ *(\d+): ", _not_for_our_step(self.environ))
+
+    def _run(self, output: Output) -> int:
+        if not self.options.min_size:
+            return super()._run(output)
+        prefix = self.prefix()
+        one_host = self.environ.get("SLURM_JOB_NUM_NODES") == "1"
+        with job_folder(self.environ, one_host=one_host) as folder:
+            self.environ[FOLDER_VARIABLE] = str(folder)
+            self.environ.pop("SLURM_SRUN_REDUCE_TASK_EXIT_MSG", None)
+            with self._supervisor(output) as supervisor:
+                steps = Steps(
+                    prefix.command,
+                    self.rank_command,
+                    self._environ_for(prefix),
+                    self.options,
+                    supervisor,
+                    output,
+                )
+                stderr = functools.partial(output.stderr, for_untagged=steps.hear)
+                first = steps.first = self._start(supervisor, prefix, output.stdout, stderr)
+                supervisor.wait(steps.on_exit, steps.on_tick)
+            steps.on_tick()
+            if first.status and not steps.any_task_failed and not supervisor.stopped_by:
+                output.say(f"srun {first.ending()}")
+                return first.shell_status()
+            return steps.warden.report()
 
 
 def _share_cpus(environ: Mapping[str, str], ranks: int, nodes: int | None) -> list[str]:

@@ -186,7 +186,10 @@ class Supervisor:
         self._pipes.register(process.stderr, selectors.EVENT_READ, stderr)
         return child
 
-    def wait(self, on_exit: Callable[[Child], None] = lambda child: None) -> None:
+    def wait(
+        self, on_exit: Callable[[Child], None], on_tick: Callable[[], None] = lambda: None
+    ) -> None:
+        """Either function may `start` a child, or call `end_soon`."""
         pause = _TICK_SECONDS
         while self._running and time.monotonic() < self._kill_at + self._patience:
             # An exit follows the end of a pipe closely.
@@ -195,14 +198,21 @@ class Supervisor:
             for child in sorted(just_ended, key=lambda child: child.status or 0):
                 self._running.remove(child)
                 self.ended.append(child)
-                on_exit(child)
                 if child.status:
                     child.signal_group(signal.SIGTERM)  # Its forks keep its sockets open.
-                    self._end_in(self._patience)
+                on_exit(child)
+            on_tick()
             if not self.stopped_by and self._output.broken():
                 self._on_signal(signal.SIGPIPE, None)
             self._act_on_signals()
             self._escalate()
+
+    def end_soon(self) -> None:
+        """The job has failed."""
+        self._end_in(self._patience)
+
+    def ending(self) -> bool:
+        return bool(self.stopped_by) or self._kill_at < math.inf
 
     def report_stop(self) -> int:
         assert self.stopped_by
@@ -230,7 +240,7 @@ class Supervisor:
             else:
                 for child in self._running:
                     child.signal_group(signal.SIGINT)
-                self._end_in(self._patience)
+                self.end_soon()
 
     def _end_in(self, seconds: float) -> None:
         if (when := time.monotonic() + seconds) + self._grace < self._kill_at:

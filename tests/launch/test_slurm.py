@@ -235,11 +235,15 @@ def test_an_outer_steps_binding_does_not_reach_the_ranks(jobs, binding_slurm):
     assert len({cpu for report in result.reports for cpu in report["cpus"]}) == 2, result
 
 
-def test_sigusr2_and_sigterm_reach_the_tasks_and_the_grace_ends_a_deaf_one(jobs, slurm):
+def test_sigusr2_and_sigterm_reach_the_tasks_alone_and_the_grace_ends_a_deaf_one(jobs, slurm):
     body = """
         rank = join().rank
-        signal.signal(signal.SIGUSR2, lambda *_: mark(f"warned{rank}"))
-        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), mark(f"saved{rank}")))
+        import subprocess
+        worker = subprocess.Popen(["sleep", "600"])
+        def note(word):
+            return lambda *_: (time.sleep(1), mark(f"{word}{rank}", worker.poll()))
+        signal.signal(signal.SIGUSR2, note("warned"))
+        signal.signal(signal.SIGTERM, note("saved"))
         mark(f"pid{rank}", os.getpid())
         time.sleep(600)
     """
@@ -250,6 +254,37 @@ def test_sigusr2_and_sigterm_reach_the_tasks_and_the_grace_ends_a_deaf_one(jobs,
     for number, word in ((signal.SIGUSR2, "warned"), (signal.SIGTERM, "saved")):
         os.kill(int(jobs.await_mark("launcher")), number)
         for rank in range(2):
-            jobs.await_mark(f"{word}{rank}")
+            assert jobs.await_mark(f"{word}{rank}") == "None", "the worker has ended"
     wait_until(lambda: not any(map(is_running, tasks)))
     allocation.communicate(b"\n")
+
+
+def test_the_step_outlasts_a_killed_and_a_stuck_task_which_are_replaced(jobs, slurm):
+    example = Path(__file__).parents[2] / "examples" / "preemptible.sbatch"
+    body = """
+        comm = ssp_coll.init(timeout=10)
+        back = ssp_coll.WeakAllreduce("back", (), "int64", delivery="once")
+        back.catch_up()
+        while (replacements := back(int(comm.rejoined))) < 2:
+            if not comm.rejoined and (comm.rank, replacements) == (0, 0):
+                os.kill(os.getpid(), signal.SIGKILL)
+            if not comm.rejoined and (comm.rank, replacements) == (2, 1):
+                os.kill(os.getpid(), signal.SIGSTOP)
+            time.sleep(0.05)
+        report(rank=comm.rank, rejoined=comm.rejoined)
+    """
+    smaller = ["--nodes=1", "--ntasks-per-node=4", "--cpus-per-task=2", "--output=log"]
+    batch = jobs.start([*slurm, "sbatch", "--wait", *smaller, example, jobs.script(body)])
+    result = finish(batch, patience=150)._replace(out=jobs.await_mark("log"))
+    rejoined = {report["rank"]: report["rejoined"] for report in result.reports}
+    assert (result.status, rejoined) == (0, {0: True, 1: False, 2: True, 3: False}), result
+    killed, stuck, verdict = result.out.splitlines()[-3:]
+    assert "rank 0 was killed by SIGKILL" in killed and "rank 2 was voted out" in stuck
+    assert "[2] REPORT" in result.out and "finished with 4 of its 4 ranks" in verdict
+
+
+def test_below_min_size_the_step_ends(jobs, slurm):
+    script = jobs.script("if ssp_coll.init().rank: os._exit(7)\ntime.sleep(600)")
+    command = [*SSP_RUN, "-n", 3, "--min-size", 2, script]
+    result = jobs.run([*slurm, "salloc", "--quiet", "-n3", *command])
+    assert result.status == 7 and "could not go on with at least 2" in result.verdict, result
