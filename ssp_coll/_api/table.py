@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from ssp_coll._api.communicator import Communicator, session_of
+from ssp_coll._api.communicator import Communicator, communicator_of
 from ssp_coll._arrays.views import Array
 from ssp_coll._common.checks import as_arguments, check_integer, check_name
 from ssp_coll._errors import UsageError
@@ -15,13 +15,17 @@ from ssp_coll._runtime.stats import Stats
 from ssp_coll._table import arguments
 from ssp_coll._table.state import TableState
 
+if TYPE_CHECKING:
+    from ssp_coll._elastic.table import LastingTable
+
 _DEFAULT_CACHE_BYTES = 256 << 20
 
 
 class Table:
     """A matrix whose rows are spread over the ranks, and read with bounded staleness.
 
-    Every rank makes it with the same name, shape, dtype and staleness; none waits for another.
+    Every rank makes it with the same name, shape, dtype and staleness. Only with `min_size` does
+    it wait for the others to do so.
 
     Args:
         name: Names the table.
@@ -34,11 +38,13 @@ class Table:
         init: Gives the first values for an array of row ids, and is called on this rank's shard
             in chunks. The default is zeros.
         cache_bytes: The most that cached rows and pending increments take. The default is 256 MiB.
+        replicas: With `min_size`, on how many ranks each row is kept: 1, or 2 to outlast a loss.
         comm: The communicator, if not the default one.
 
     Raises:
         UsageError: An argument or a result of `init` is bad, or the name is in use.
         ResourceError: The memory cannot be had.
+        SspError: With `min_size`, the wait can never end; see `ssp_coll.weak_allreduce`.
     """
 
     __module__ = "ssp_coll"
@@ -54,6 +60,7 @@ class Table:
         max_staleness: int = 16,
         init: Callable[[Any], Any] | None = None,
         cache_bytes: int | None = None,
+        replicas: int = 1,
         comm: Communicator | None = None,
     ) -> None:
         check_name(name)
@@ -66,7 +73,15 @@ class Table:
                 f"init must be a function of row ids, not a {type(init).__name__}",
                 fix="For an array of first values, pass init=lambda ids: values[ids].",
             )
-        self._state = TableState.open(session_of(comm), name, self._form, init, cache_bytes)
+        replicas = check_integer("replicas", replicas, 1, 2)
+        self._state: TableState | LastingTable
+        if group := (comm := communicator_of(comm))._lasting:
+            from ssp_coll._elastic import table
+
+            terms = self._form, init, cache_bytes, replicas
+            self._state = table.LastingTable.open(group, name, *terms)
+        else:
+            self._state = TableState.open(comm._session, name, self._form, init, cache_bytes)
 
     @timed
     def get(self, rows: Any, out: Any = None) -> Any:

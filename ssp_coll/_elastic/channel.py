@@ -14,6 +14,7 @@ from ssp_coll._arrays import views
 from ssp_coll._arrays.devices import HOST
 from ssp_coll._arrays.views import Array
 from ssp_coll._errors import PeerLostError, UnwaitedRequestWarning
+from ssp_coll._runtime.collective import Collective
 from ssp_coll._runtime.names import is_builtin
 from ssp_coll._runtime.observer import timed
 from ssp_coll._runtime.session import Session
@@ -106,7 +107,7 @@ class LastingRequest(Request):
             )
 
 
-def add_stats(earlier: Stats, state: AllreduceState, ranks: list[int]) -> Stats:
+def add_stats(earlier: Stats, state: Collective, ranks: list[int]) -> Stats:
     """`ranks` are the communicator's, which `blocked_on` goes by."""
     now, numbers = state.stats(), state.session.numbers
     blocked_on = dict(earlier.blocked_on)

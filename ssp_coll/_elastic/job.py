@@ -19,6 +19,7 @@ from ssp_coll._bootstrap.job_folder import JobFolder
 from ssp_coll._bootstrap.rendezvous import Contact
 from ssp_coll._common.log import log
 from ssp_coll._common.settings import Settings
+from ssp_coll._elastic import legacy, table  # noqa: F401  A replacement meets every kind of name.
 from ssp_coll._elastic.allreduce import LastingAllreduce
 from ssp_coll._elastic.epoch import Epoch, EpochRendezvous
 from ssp_coll._elastic.giving_way import TICK_SECONDS, WayGiver
@@ -99,7 +100,7 @@ class LastingJob:
         self.hosts = [seat.card and seat.card.host for seat in self.membership.roster.seats]
         self.transport = epoch.root.transport
         if self.observer:
-            self.observer.join(self.rank, self.size, epoch.root.transport)
+            self.observer.join(self.rank, self.size, self.transport, replaces=self.rejoined)
 
     def pause(self, after: Epoch | None = None) -> Epoch:
         """Returns the running epoch, once there is one later than `after`. Warns of losses."""

@@ -18,8 +18,8 @@ _R = TypeVar("_R")
 
 
 class Observer(Protocol):
-    def join(self, rank: int, size: int, transport: str) -> None:
-        """This process has joined a communicator."""
+    def join(self, rank: int, size: int, transport: str, *, replaces: bool = False) -> None:
+        """This process has joined a communicator, perhaps in the place of a lost one."""
 
     def in_library(self, *, meeting: bool) -> AbstractContextManager[None]:
         """Surrounds a call, which may be inside another. No `Stats` has a `meeting`'s waits."""
