@@ -6,7 +6,8 @@ from collections import Counter
 from pydoc_data.topics import topics
 
 import torch
-from common import comm, digits, make_cnn, percent_right, say
+from common import comm, say
+from digits import digits, make_cnn, percent_right
 from torch import nn
 
 from ssp_coll.torch import WeakOptimizer

@@ -4,7 +4,8 @@ import statistics
 import time
 
 import torch
-from common import comm, digits, make_cnn, percent_right, say
+from common import comm, say
+from digits import digits, make_cnn, percent_right
 from torch import nn
 
 from ssp_coll.torch import WeakOptimizer

@@ -11,9 +11,8 @@ from typing import Any, Literal
 
 import torch
 
-from ssp_coll._allreduce.flush import flush_together
 from ssp_coll._allreduce.request import Request
-from ssp_coll._api.allreduce import WeakAllreduce
+from ssp_coll._api.allreduce import WeakAllreduce, flush_several
 from ssp_coll._api.communicator import Communicator
 from ssp_coll._errors import UsageError
 from ssp_coll._runtime.stats import Stats
@@ -61,6 +60,8 @@ class Bucket:
         self.name = name
         self.parameters = parameters
         self._ranks = comm.size
+        # Only the allreduce knows how many ranks lived when it added an update.
+        op, self._divisor = ("mean", 1) if comm._lasting else ("sum", comm.size)
         self._forms = _forms(parameters)
         self._counts = [parameter.numel() for parameter in parameters]
         device, dtype = parameters[0].device, UPDATE_DTYPES[parameters[0].dtype]
@@ -88,6 +89,7 @@ class Bucket:
                 dtype,
                 staleness=staleness,
                 max_staleness=max_staleness,
+                op=op,
                 delivery="once",
                 compression=self.compression,
                 algorithm=algorithm,
@@ -132,7 +134,7 @@ class Bucket:
         return self.allreduce.start(buffer.copy_(update), out=update)
 
     def finish(self, request: Request) -> None:
-        average = request.wait().div_(self._ranks)
+        average = request.wait().div_(self._divisor)
         if self._lead is not None:
             # Fading like this, the lead holds about as many updates as the peers are late.
             lag = self.allreduce.stats().last_staleness
@@ -142,12 +144,16 @@ class Bucket:
 
     def settle(self, flushed: torch.Tensor) -> None:
         """Puts the last updates of a round in the place of the lead."""
-        average = flushed.div_(self._ranks)
+        average = flushed.div_(self._divisor)
         if self._lead is not None:
             for lead, change in _chunks(self._lead, average):
                 change.sub_(lead)
             self._lead.zero_()
         self._add(average)
+
+    def without_lead(self) -> torch.Tensor:
+        values = self._read(self.allreduce.buffer())
+        return values if self._lead is None else values.sub_(self._lead)
 
     def offer_values(self) -> Request:
         self._levellings += 1
@@ -219,7 +225,7 @@ def exchange(buckets: Sequence[Bucket], rooms: Sequence[Room]) -> None:
 
 def flush(buckets: Sequence[Bucket]) -> dict[str, torch.Tensor]:
     """The sum of the updates that each bucket has not been given yet, by its name."""
-    results = flush_together([bucket.allreduce._state for bucket in buckets])
+    results = flush_several([bucket.allreduce for bucket in buckets])
     return {bucket.name: result for bucket, result in zip(buckets, results, strict=True)}
 
 

@@ -35,6 +35,7 @@ class TableEmbedding(torch.nn.Module):  # type: ignore[misc]
         init: Gives the first vectors for a tensor of ids, and is called for chunks of this rank's
             rows. By default they are standard normal, seeded by `torch.manual_seed`.
         cache_bytes: As for `ssp_coll.Table`.
+        replicas: As for `ssp_coll.Table`.
         comm: The ranks that share the rows; by default those of `ssp_coll.init()`.
 
     Raises:
@@ -54,6 +55,7 @@ class TableEmbedding(torch.nn.Module):  # type: ignore[misc]
         staleness: int = 0,
         init: Callable[[torch.Tensor], Any] | None = None,
         cache_bytes: int | None = None,
+        replicas: int = 1,
         comm: Communicator | None = None,
     ) -> None:
         super().__init__()
@@ -90,6 +92,7 @@ class TableEmbedding(torch.nn.Module):  # type: ignore[misc]
             staleness=staleness,
             init=first_rows,
             cache_bytes=cache_bytes,
+            replicas=replicas,
             comm=comm,
         )
 

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable
-from typing import Any, Literal, NoReturn
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 from weakref import WeakKeyDictionary
 
 import torch
 
-from ssp_coll._allreduce.builtins import first_present_rank
 from ssp_coll._allreduce.signature import make_signature
 from ssp_coll._api.allreduce import release, weak_allreduce
 from ssp_coll._api.communicator import Communicator, communicator_of
 from ssp_coll._common.wording import list_ranks
 from ssp_coll._errors import MismatchError, UsageError
-from ssp_coll._runtime.session import Session
 from ssp_coll._runtime.stats import Stats
 from ssp_coll.torch._bucket import Bucket, bucket_contents, exchange, flush, level, make_rooms
 from ssp_coll.torch._checks import check_parameter, is_trained
@@ -24,9 +23,12 @@ from ssp_coll.torch._pace import Pace
 from ssp_coll.torch._scaler import unscale
 from ssp_coll.torch._tensors import copy_from, partition
 
+if TYPE_CHECKING:
+    from ssp_coll.torch._survival import Survival
+
 _BROADCAST_BYTES = 16 << 20
 
-_wrapped_so_far: WeakKeyDictionary[Session, int] = WeakKeyDictionary()
+_wrapped_so_far: WeakKeyDictionary[Communicator, int] = WeakKeyDictionary()
 
 
 class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
@@ -99,9 +101,8 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self.optimizer = optimizer
         for parameter in self._parameters():
             check_parameter(parameter)
-        self._comm = communicator_of(comm)
-        self._session = session = self._comm._session
-        session.check_open()
+        self._comm = comm = communicator_of(comm)
+        (comm._lasting or comm._session).check_open()
         self._takeover = Takeover(self._parameters(), self._comm.size)
         self._options: dict[str, Any] = {
             "staleness": staleness,
@@ -110,22 +111,34 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             "compression": compression,
             "lead": lead,
         }
-        self._number = _wrapped_so_far.get(session, 0)
-        _wrapped_so_far[session] = self._number + 1
+        self._number = _wrapped_so_far.get(comm, 0)
+        _wrapped_so_far[comm] = self._number + 1
         self._known: set[torch.Tensor] = set()
         self._averaged: set[torch.Tensor] = set()
         self._buckets: list[Bucket] = []
         self._rooms = make_rooms()
         self._closed = False
-        self._check_same_on_all_ranks(
-            (self._pace.defers, buffers is None, [(b.shape, b.dtype) for b in self._buffers()]),
-            "The optimizer's buffers, or its use of local steps, on {} differ from rank 0's",
-            "Pass the same `buffers`, and `local_steps` or `local_seconds`, on every rank.",
-        )
-        self._adopt_parameters()
-        self._level_buffers(0)
+        self._steps = 0
+        self._survival: Survival | None = None
+        if comm._lasting:
+            from ssp_coll.torch import _survival
+
+            name = f"optimizer {self._number}"
+            self._survival = _survival.Survival(name, comm, self._buckets, self._unaveraged)
+        if self._survival and self._survival.comes_late:
+            self._known.update(self._parameters())
+            self._make_buckets([p for p in self._parameters() if is_trained(p)])
+            with torch.no_grad():
+                self._steps = self._survival.join()
+        else:
+            self._set_up()
         self._takeover.begin()
-        self._stop_listening = session.listen_to_flush_all(self._end_round)
+        self._stop_listening = comm._listen_to_flush_all(self._end_round)
+
+    @property
+    def steps(self) -> int:
+        """How many steps this rank has taken. A replacement counts on from where the job was."""
+        return self._steps
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         """Takes the local step and, if one is due, an exchange, which waits only for the bound.
@@ -154,7 +167,9 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             SspError: The flush can never finish; see `ssp_coll.flush`.
         """
         self._adopt_parameters()
-        self._end_round(flush(self._buckets))
+        if not (self._survival and self._survival.has_missed_flush()):
+            with self._passage():
+                self._end_round(flush(self._buckets))
 
     def close(self) -> None:
         """Flushes, then frees the buckets. Every rank calls it; a second call is harmless.
@@ -168,6 +183,8 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._closed = True
         self._stop_listening()
         self._takeover.end()
+        if self._survival:
+            self._survival.end()
         self._rooms.clear()
         while self._buckets:
             self._buckets.pop().allreduce.close()
@@ -256,12 +273,17 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._adopt_parameters()
         self._takeover.check_nothing_is_left_out()
         with torch.no_grad():
+            if self._survival:
+                self._survival.before_step(self._steps)
             for bucket in self._buckets:
                 if not self._pace.unsent_steps:  # It may hold values from a step that raised.
                     bucket.forget_values()
                 bucket.remember()
 
     def _after_local_step(self) -> None:
+        self._steps += 1
+        if self._survival:
+            self._survival.count(self._steps)
         with torch.no_grad():
             self._pace.after_step(lambda: exchange(self._buckets, self._rooms))
 
@@ -272,6 +294,35 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def _parameters(self) -> list[torch.Tensor]:
         return list(dict.fromkeys(p for group in self.param_groups for p in group["params"]))
+
+    def _unaveraged(self) -> list[torch.Tensor]:
+        return [p for p in self._parameters() if p not in self._averaged] + self._buffers()
+
+    def _set_up(self) -> None:
+        with self._passage():
+            self._check_same_on_all_ranks(
+                (
+                    self._pace.defers,
+                    self._module is None,
+                    [(b.shape, b.dtype) for b in self._buffers()],
+                ),
+                "The optimizer's buffers, or its use of local steps, on {} differ from rank 0's",
+                "Pass the same `buffers`, and `local_steps` or `local_seconds`, on every rank.",
+            )
+            self._adopt_parameters()
+            self._level_buffers(0)
+            if self._survival:
+                self._survival.legacy.hold()
+
+    def _passage(self) -> AbstractContextManager[None]:
+        """Surrounds collective calls that a replacement must not come between."""
+        return self._survival.legacy.passage() if self._survival else nullcontext()
+
+    def _copy_from(self, root: int, tensors: list[torch.Tensor]) -> None:
+        if self._survival:  # Any root may be lost.
+            self._survival.copy_from_first(tensors)
+        else:
+            copy_from(root, tensors, self._comm)
 
     def _adopt_parameters(self) -> None:
         """Takes in the parameters that have been added or unfrozen since the last look."""
@@ -284,17 +335,28 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         trained = [p for p in others if is_trained(p)]
         for parameter in new + trained:
             check_parameter(parameter)
-        if new:
-            self._takeover.include(new)
-            self._check_same_on_all_ranks(
-                [(tuple(p.shape), p.dtype, is_trained(p)) for p in new],
-                "The optimizer's parameters on {} differ from rank 0's in number, order, shape, "
-                "dtype or requires_grad",
-                "Build the same model and parameter groups on every rank.",
-            )
-            for part in partition(new, _BROADCAST_BYTES):
-                copy_from(0, part, self._comm)
-            self._known.update(new)
+        if not (new or trained):
+            return
+        with self._passage():
+            if new:
+                self._adopt_new(new)
+            self._make_buckets(trained)
+            if self._survival:
+                self._survival.note_parameters()
+
+    def _adopt_new(self, new: list[torch.Tensor]) -> None:
+        self._takeover.include(new)
+        self._check_same_on_all_ranks(
+            [(tuple(p.shape), p.dtype, is_trained(p)) for p in new],
+            "The optimizer's parameters on {} differ from rank 0's in number, order, shape, "
+            "dtype or requires_grad",
+            "Build the same model and parameter groups on every rank.",
+        )
+        for part in partition(new, _BROADCAST_BYTES):
+            self._copy_from(0, part)
+        self._known.update(new)
+
+    def _make_buckets(self, trained: list[torch.Tensor]) -> None:
         for part in bucket_contents(trained):
             name = f"optimizer {self._number} bucket {len(self._buckets)}"
             self._buckets.append(Bucket(name, part, self._comm, **self._options))
@@ -303,21 +365,22 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def _check_same_on_all_ranks(self, value: Any, message: str, fix: str) -> None:
         """`message` has a field for the ranks that differ."""
         digests = torch.zeros(self._comm.size, dtype=torch.int64, device="cpu")
-        digests[self._comm.rank] = zlib.crc32(repr(value).encode())
+        digests[self._comm.rank] = zlib.crc32(repr(value).encode()) + 1
         name = f"optimizer {self._number} parameters"
         weak_allreduce(digests, name, out=digests, comm=self._comm)
         release(name, comm=self._comm)
-        if odd := (digests != digests[0]).nonzero().flatten().tolist():
-            raise MismatchError(message.format(list_ranks(odd)), ranks=[0, *odd], fix=fix)
+        first, *others = digests.nonzero().flatten().tolist()  # A lost rank gives none.
+        if odd := [rank for rank in others if digests[rank] != digests[first]]:
+            raise MismatchError(message.format(list_ranks(odd)), ranks=[first, *odd], fix=fix)
 
     def _level_buffers(self, root: int) -> None:
         if (buffers := self._buffers()) or self._module is not None:
-            copy_from(root, buffers, self._comm)
+            self._copy_from(root, buffers)
 
     def _end_round(self, flushed: dict[str, Any]) -> None:
         """Takes this optimizer's buckets out of `flushed`."""
-        root = first_present_rank(self._session)
-        with torch.no_grad():
+        with self._passage(), torch.no_grad():
+            root = self._comm._first_present_rank()
             if self._pace.defers:
                 # Unsent steps get a round of their own, since flush_all gives no earlier notice.
                 if self._pace.unsent_steps:
@@ -329,5 +392,8 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 bucket.forget_values()
                 bucket.settle(flushed.pop(bucket.name))
             # The ranks added the same updates in different orders, so their last bits differ.
-            level(self._buckets, self._comm.rank == root)
-        self._level_buffers(root)
+            if self._survival:
+                self._survival.level(self._steps)
+            else:
+                level(self._buckets, self._comm.rank == root)
+            self._level_buffers(root)
