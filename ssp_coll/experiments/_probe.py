@@ -68,6 +68,7 @@ class Probe:
         self._in_library, self._meeting = _Stopwatch(), _Stopwatch()
         self._at_start: dict[str, float] | None = None
         self._slept = 0.0
+        self._replaces = False
         self._lock = threading.Lock()
         path = f"{run['directory']}/{os.uname().nodename}-{os.getpid()}.jsonl"
         try:
@@ -101,6 +102,8 @@ class Probe:
                 return
             self._names_in_clock = {name}
             self._clock += 1
+        if self._straggler and not self._replaces:
+            self._straggler._kill_if_due(self._rank, self._clock)
         if self._straggler and (
             delay := self._straggler.delay(
                 seed=self._seed, rank=self._rank, size=self._size, clock=self._clock
@@ -120,10 +123,12 @@ class Probe:
             histogram={int(seen): int(calls) for seen, calls in stats.staleness_histogram.items()},
         )
 
-    def join(self, rank: int, size: int, transport: str) -> None:
+    def join(self, rank: int, size: int, transport: str, *, replaces: bool = False) -> None:
         if self._size:  # A later communicator may number the ranks in another way.
             return
-        self._rank, self._size = rank, size
+        self._rank, self._size, self._replaces = rank, size, replaces
+        if replaces:  # Its steps and times would not line up with the others', so none counts.
+            return
         mpi = sys.modules.get("mpi4py.MPI")
         uses_mpi = mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized()
         self._write(

@@ -1,7 +1,9 @@
-"""Sleeps that stand in for slow ranks."""
+"""Sleeps that stand in for slow ranks, and a kill that stands in for a lost one."""
 
 from __future__ import annotations
 
+import os
+import signal
 from dataclasses import dataclass
 
 from ssp_coll._errors import UsageError
@@ -18,6 +20,7 @@ class Straggler:
     _milliseconds: float
     _probability: float = 0.0
     _rank: int = 0
+    _kill_step: int | None = None
 
     @classmethod
     def parse(cls, spec: str) -> Straggler:
@@ -26,6 +29,7 @@ class Straggler:
         Args:
             spec: `random:PROB:MS` for each rank with that probability, `fixed:RANK:MS` for one
                 rank, or `rotate:MS` for the ranks in turn. MS is the sleep in milliseconds.
+                `kill:RANK:STEP` has no sleeps: a sweep kills that rank at that step, from 1.
 
         Returns:
             The straggler.
@@ -41,6 +45,8 @@ class Straggler:
                     straggler = cls("fixed", float(ms), _rank=int(rank))
                 case ["rotate", ms]:
                     straggler = cls("rotate", float(ms))
+                case ["kill", rank, step] if int(step) >= 1:
+                    straggler = cls("kill", 0.0, _rank=int(rank), _kill_step=int(step))
                 case _:
                     raise ValueError(spec)
             if not (
@@ -53,8 +59,8 @@ class Straggler:
             raise UsageError(
                 f"{spec!r} is not a straggler",
                 code="E107",
-                fix="Write random:PROB:MS, fixed:RANK:MS or rotate:MS, with PROB from 0 to 1, "
-                f"RANK from 0 and MS from 0 to {_LONGEST_MS}.",
+                fix="Write random:PROB:MS, fixed:RANK:MS, rotate:MS or kill:RANK:STEP, with PROB "
+                f"from 0 to 1, RANK from 0, STEP from 1 and MS from 0 to {_LONGEST_MS}.",
             ) from None
         return straggler
 
@@ -65,7 +71,7 @@ class Straggler:
             size: The number of ranks.
 
         Raises:
-            UsageError: The slow rank is not one of them.
+            UsageError: The slow rank is not one of them, or a kill would leave none.
         """
         if self._rank >= size:
             raise UsageError(
@@ -73,6 +79,8 @@ class Straggler:
                 code="E107",
                 fix="Name a lower rank, or start more ranks.",
             )
+        if self._kill_step and size == 1:
+            raise UsageError(f"{self} would leave no rank", code="E107", fix="Start more ranks.")
 
     def delay(self, *, seed: int, rank: int, size: int, clock: int) -> float:
         """How long a rank is to sleep. It depends on the arguments alone.
@@ -94,7 +102,14 @@ class Straggler:
             slow = rank == clock % size
         return self._milliseconds / 1000 if slow else 0.0
 
+    def _kill_if_due(self, rank: int, step: int) -> None:
+        """For a rank's first process, and not its replacement."""
+        if (rank, step) == (self._rank, self._kill_step):
+            os.kill(os.getpid(), signal.SIGKILL)
+
     def __str__(self) -> str:
+        if self._kill_step:
+            return f"kill:{self._rank}:{self._kill_step}"
         who = {
             "random": f"{_shortest(self._probability)}:",
             "fixed": f"{self._rank}:",
@@ -104,6 +119,10 @@ class Straggler:
 
     def __repr__(self) -> str:
         return f"Straggler.parse({str(self)!r})"
+
+
+def kills(straggler: Straggler | None) -> bool:
+    return straggler is not None and straggler._kill_step is not None
 
 
 def _mix(value: int) -> int:

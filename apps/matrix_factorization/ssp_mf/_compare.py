@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from ssp_coll.experiments import Goal, Outcome, Point, RankTime, Setting, launch_setting, run_sweep
+from ssp_coll.experiments._launch import options_for, survival_parameters
 from ssp_coll.launch import LaunchOptions
 from ssp_mf._dataset import Dataset
 from ssp_mf._job import Job
@@ -70,6 +71,7 @@ def _parameters(data: Dataset, job: Job, options: LaunchOptions) -> dict[str, ob
         "latency_ms": os.environ.get("SSP_LATENCY_MS", "0"),
         "hosts": options.hosts or (options.hostfile and str(options.hostfile)),
         "topology": options.topology and str(options.topology),
+        **survival_parameters(options),
     }
 
 
@@ -104,6 +106,7 @@ def compare(
             compression=setting.compression,
             straggler=str(setting.straggler) if setting.straggler else None,
             seed=seed,
+            lasting=bool(options_for(setting, options).min_size),
         )
         launch = partial(launch_setting, setting)
         return _outcome(Run(data, job, options, scratch, show, launch=launch).execute(), setting)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 import ssp_coll
+from ssp_coll._api.allreduce import catch_up_together
 from ssp_mf._devices import Device
 from ssp_mf._job import Job
 from ssp_mf._records import Floats, Indices
@@ -70,6 +71,10 @@ class Exchange(ABC):
 
     @abstractmethod
     def staleness_histogram(self) -> Counter[int]: ...
+
+    def catch_up(self) -> None:
+        """Gives a replacement the others' items, while they wait after a `finish`."""
+        raise NotImplementedError
 
     def bound(self) -> int:
         """The staleness that "auto" allows this rank now."""
@@ -177,6 +182,11 @@ class _Ssp(Exchange):
         for block in self._blocks:
             block.apply(rest[block.name])
 
+    def catch_up(self) -> None:
+        totals = catch_up_together([block.allreduce for block in self._blocks])
+        for block, total in zip(self._blocks, totals, strict=True):
+            block.apply(total)
+
     def staleness_histogram(self) -> Counter[int]:
         return Counter(self._popular.allreduce.stats().staleness_histogram)
 
@@ -200,6 +210,7 @@ class _Table(Exchange):
             staleness=job.staleness,
             max_staleness=job.max_staleness,
             init=lambda ids: items[ids],
+            replicas=2,
             comm=comm,
         )
         self.transport = comm.transport
@@ -225,6 +236,9 @@ class _Table(Exchange):
     def finish(self) -> None:
         with self.in_library:
             self._table.flush()
+        self.catch_up()
+
+    def catch_up(self) -> None:
         self.fetch(np.arange(len(self.items), dtype=np.int32))
 
     def staleness_histogram(self) -> Counter[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -42,6 +43,8 @@ class Job:
     device: str = "cpu"
     epochs_done: int = 0
     kept_epochs: tuple[int, ...] = ()
+    lasting: bool = False
+    """Whether it goes on when a rank is lost."""
 
     @property
     def ceiling(self) -> int:
@@ -67,11 +70,12 @@ class Share(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """One rank's state after an epoch."""
+    """One rank's state after an epoch, or that of all the `ranks` that are named."""
 
     epoch: int
     seconds: float
     squared_error: float
+    ranks: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -126,14 +130,56 @@ class JobFolder:
     def take_share(self, rank: int) -> Share:
         return Share(*(self._take_array(f"{name}-{rank}") for name in Share._fields))
 
-    def put_rows(self, epoch: int, rank: int, users: Floats, items: Floats) -> None:
+    def share(self, rank: int) -> Share:
+        """As `take_share`, but it stays for whoever takes up those users later."""
+        return Share(*(self.array(f"{name}-{rank}") for name in Share._fields))
+
+    def put_rows(
+        self,
+        epoch: int,
+        rank: int,
+        users: Floats,
+        items: Floats | None,
+        ids: NDArray[np.intp] | None = None,
+    ) -> None:
+        """`ids` are needed if the users are not those that the rank was dealt."""
         self.put_array(f"epoch-{epoch}-users-{rank}", users)
-        if rank == 0:
+        if ids is not None:
+            self.put_array(f"epoch-{epoch}-ids-{rank}", ids)
+        if items is not None:
             self.put_array(f"epoch-{epoch}-items", items)
 
-    def take_rows(self, epoch: int, ranks: int) -> tuple[list[Floats], Floats]:
-        users = [self._take_array(f"epoch-{epoch}-users-{rank}") for rank in range(ranks)]
-        return users, self._take_array(f"epoch-{epoch}-items")
+    def take_rows(
+        self, progress: Progress, owners: NDArray[Any], ranks: int
+    ) -> tuple[Floats, Floats]:
+        """All users and all items."""
+        prefix = f"epoch-{progress.epoch}"
+        items = self._take_array(f"{prefix}-items")
+        users = np.empty((len(owners), items.shape[1]), np.float32)
+        for rank in progress.ranks or range(ranks):
+            ids = self._take_array(f"{prefix}-ids-{rank}") if progress.ranks else owners == rank
+            users[ids] = self._take_array(f"{prefix}-users-{rank}")
+        return users, items
+
+    def keep_user_ids(self, since: int, rank: int, ids: NDArray[np.intp]) -> None:
+        """Which users `rank` has from the epoch `since` on."""
+        self.put_array(f"kept-ids-{since}-{rank}", ids)
+
+    def keep_users(self, since: int, rank: int, users: Floats) -> None:
+        self.put_array(f"kept-users-{since}-{rank}", users)
+
+    def kept_users(self) -> Iterator[tuple[NDArray[np.intp], Floats]]:
+        """Users' ids and rows, with the newest rows last."""
+        self.refresh()
+        names = (path.stem.removeprefix("kept-users-") for path in self.path.glob("kept-users-*"))
+        for name in sorted(names, key=lambda name: int(name.partition("-")[0])):
+            yield self.array(f"kept-ids-{name}"), self.array(f"kept-users-{name}")
+
+    def note_warm_up(self) -> None:
+        (self.path / "warm").touch()
+
+    def is_warm(self) -> bool:
+        return self.path / "warm" in self.path.iterdir()
 
     def add_progress(self, rank: int, progress: Progress) -> None:
         # Closing the file is what makes a network file system show the line to other hosts.
@@ -150,8 +196,11 @@ class JobFolder:
     def put_report(self, rank: int, report: RankReport) -> None:
         self._put_json(f"report-{rank}", **asdict(report))
 
-    def report(self, rank: int) -> RankReport:
-        return RankReport(**self._json(f"report-{rank}"))
+    def reports(self, ranks: int) -> list[RankReport]:
+        """A rank that was lost has left none."""
+        self.refresh()
+        names = (f"report-{rank}" for rank in range(ranks))
+        return [RankReport(**self._json(n)) for n in names if (self.path / f"{n}.json").exists()]
 
     def put_array(self, name: str, array: NDArray[Any]) -> None:
         with replacing(self.path / f"{name}.npy", durable=False) as file:
@@ -164,7 +213,7 @@ class JobFolder:
     def refresh(self) -> None:
         """Changes the folder, so that NFS forgets which files it found missing."""
         (self.path / "refresh").touch()
-        (self.path / "refresh").unlink()
+        (self.path / "refresh").unlink(missing_ok=True)
 
     def _take_array(self, name: str) -> NDArray[Any]:
         array = self.array(name)

@@ -25,7 +25,7 @@ POSITIVE = click.IntRange(min=1)
 SEED = click.IntRange(min=0)
 FILE = click.Path(dir_okay=False, path_type=Path)
 VARIABLE = ("lr", "reg", "factors", "clocks-per-epoch")
-STRAGGLERS = "random:PROB:MS, fixed:RANK:MS or rotate:MS"
+STRAGGLERS = "random:PROB:MS, fixed:RANK:MS, rotate:MS or kill:RANK:STEP"
 
 
 def list_option(name: str, kind: Any, default: str, text: str) -> Callable[[Command], Command]:

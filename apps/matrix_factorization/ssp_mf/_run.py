@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -21,7 +22,7 @@ from ssp_coll import UsageError
 from ssp_coll.launch import LaunchOptions, launch
 from ssp_mf._dataset import Dataset, assign_users
 from ssp_mf._files import scratch_folder
-from ssp_mf._job import Job, JobFolder, RankReport, Share
+from ssp_mf._job import Job, JobFolder, Progress, RankReport, Share
 from ssp_mf._model import Epoch, Model
 from ssp_mf._records import UNKNOWN, Floats, Indices, Records, select
 from ssp_mf._steps import initial_deviation
@@ -96,18 +97,20 @@ class Run:
         if self.resumed:
             return self.resumed.users, self.resumed.items
         random = np.random.default_rng([self.job.seed, 1])
-        count = len(self.data.user_ids)
-        shape = count + len(self.data.item_ids), self.job.factors + 1
+        users = len(self.data.user_ids)
+        shape = users + len(self.data.item_ids), self.job.factors + 1
         rows = random.standard_normal(shape, np.float32)
         rows *= initial_deviation(self.job)
         rows[:, -1] = 0
-        return rows[:count], rows[count:]
+        return rows[:users], rows[users:]
 
     def _deal_out(self) -> None:
         data, job, owners = self.data, self.job, self._owners
         users, items = self._initial_rows()
         self._folder.put_job(job, data.scale)
         self._folder.put_array("items", items)
+        if job.lasting:
+            self._folder.put_array("owners", owners)
         self._folder.put_array("item-counts", data.item_counts)
         train_owners = np.repeat(owners, data.user_counts)
         test_owners = owners[data.test["user"]]
@@ -127,31 +130,39 @@ class Run:
         while not last:
             last = ended.wait(_FOLLOW_SECONDS)
             self._folder.refresh()
-            known = len(self._result.history) - self.job.epochs_done
-            news = [self._folder.progress(rank, known) for rank in range(self.job.ranks)]
             kept = None
-            for ranks in zip(*news, strict=False):
-                epoch = Epoch(
-                    ranks[0].epoch,
-                    seconds_before + max(rank.seconds for rank in ranks),
-                    math.sqrt(sum(rank.squared_error for rank in ranks) / len(self.data.test)),
-                )
+            for progress in self._news():
+                rmse = math.sqrt(progress.squared_error / len(self.data.test))
+                epoch = Epoch(progress.epoch, seconds_before + progress.seconds, rmse)
                 self._result.history.append(epoch)
                 self.on_epoch(epoch)
                 if epoch.epoch in self.job.kept_epochs:
                     self._folder.refresh()
-                    kept = self._result.model = self._gather(epoch.epoch)
+                    kept = self._result.model = self._gather(progress)
             if kept and self.checkpoint and _is_finite(kept):
                 try:
                     kept.save(self.checkpoint)
                 except UsageError as error:
                     print(f"{error} Training goes on without this checkpoint.", file=sys.stderr)
 
-    def _gather(self, epoch: int) -> Model:
-        parts, items = self._folder.take_rows(epoch, self.job.ranks)
-        users = np.empty((len(self._owners), items.shape[1]), np.float32)
-        for rank, part in enumerate(parts):
-            users[self._owners == rank] = part
+    def _news(self) -> list[Progress]:
+        """The whole job's, for each epoch that has ended since the last look."""
+        done, ranks = len(self._result.history), range(self.job.ranks)
+        if self.job.lasting:  # Each rank that saw an epoch end has noted it for all.
+            noted = {each.epoch: each for rank in ranks for each in self._folder.progress(rank, 0)}
+            return [noted[epoch] for epoch in takewhile(noted.__contains__, count(done + 1))]
+        news = [self._folder.progress(rank, done - self.job.epochs_done) for rank in ranks]
+        return [
+            Progress(
+                each[0].epoch,
+                max(rank.seconds for rank in each),
+                sum(rank.squared_error for rank in each),
+            )
+            for each in zip(*news, strict=False)
+        ]
+
+    def _gather(self, progress: Progress) -> Model:
+        users, items = self._folder.take_rows(progress, self._owners, self.job.ranks)
         test = self.data.test
         known = (test["user"] != UNKNOWN) & (test["item"] != UNKNOWN)
         liked = select(test, known & (test["value"] > self.data.scale.mean))
@@ -176,7 +187,7 @@ class Run:
             result.status = "failed"
             result.message = f"The ranks ended with status {status}; their output has the cause."
             return
-        result.ranks = [self._folder.report(rank) for rank in range(job.ranks)]
+        result.ranks = self._folder.reports(job.ranks)
         if (
             any(rank.diverged for rank in result.ranks)
             or not math.isfinite(result.history[-1].test_rmse)

@@ -53,7 +53,7 @@ def _resume(path: Path, data: Dataset, job: Job) -> Model:
 
 def _as_json(data: Dataset, job: Job, result: Result) -> dict[str, Any]:
     settings = asdict(job)
-    del settings["kept_epochs"]
+    del settings["kept_epochs"], settings["lasting"]
     finished = result.status == "ok"
     return {
         "format_version": _FORMAT_VERSION,

@@ -2,198 +2,27 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import sys
-import time
-from collections.abc import Callable
-from functools import cache, partial
+import warnings
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ssp_coll import SspError
-from ssp_coll.experiments import Straggler
-from ssp_coll.experiments._machine import mpi_library
-from ssp_mf._devices import Cpu, Device, Gpu, State
-from ssp_mf._exchange import Exchange, Stopwatch, connect
-from ssp_mf._job import Job, JobFolder, Progress, RankReport, peak_memory_bytes
-from ssp_mf._records import Floats, Indices, Records, Scale, as_bytes, squared_error
+from ssp_coll import RankLostWarning, SspError
+from ssp_mf._devices import Cpu, Device, Gpu
+from ssp_mf._exchange import connect
+from ssp_mf._job import JobFolder
+from ssp_mf._lasting import LastingTrainer
+from ssp_mf._records import Floats
 from ssp_mf._schedule import Schedule
-from ssp_mf._steps import AdaptiveRule, ConstantRule, largest_visit
-
-# Training has diverged when a clock's error is this many times the width of the rating scale.
-_DIVERGED_ERROR = 10
-_SAMPLED_USERS = 128
-
-
-class _Clock(NamedTuple):
-    """One clock's work, the same in every epoch. The first two arrays are on the device."""
-
-    ratings: NDArray[np.uint8]
-    sampled_users: Indices
-    rows: Indices
-
-
-class _Trainer:
-    """Numbers the items by their rows in `schedule`."""
-
-    def __init__(
-        self, folder: JobFolder, job: Job, scale: Scale, exchange: Exchange, device: Device
-    ) -> None:
-        self.folder, self.job, self.scale, self.exchange = folder, job, scale, exchange
-        self.rank, self.device, self.schedule = exchange.comm.rank, device, exchange.schedule
-        train, self.test, users = folder.take_share(self.rank)
-        train["value"] = (train["value"] - scale.mean) / scale.unit
-        self.schedule.renumber(train)
-        self.schedule.renumber(self.test)
-        rule: Callable[..., AdaptiveRule | ConstantRule] = (
-            AdaptiveRule if job.adaptive else ConstantRule
-        )
-        user_counts = np.bincount(train["user"], minlength=len(users))
-        self.rule_for = cache(partial(rule, job, user_counts, self.schedule))
-        self.rule = self.rule_for(job.ceiling)
-        self.bounds: list[tuple[float, float, int]] = []
-        parts = self.schedule.deal(train, np.random.default_rng([job.seed, self.rank, 2]))
-        self.clocks = [self._prepare(part) for part in parts]
-        self.n_train = len(train)
-        user_steps, item_steps = map(device.upload, self.rule.steps(job.epochs_done))
-        self.state = State(
-            users=device.upload(users),
-            items=exchange.items,
-            user_steps=user_steps,
-            item_steps=item_steps,
-            item_ceilings=device.upload(self.rule.item_ceilings),
-            damped=job.adaptive,
-            error_limit=_DIVERGED_ERROR * max(1, (scale.highest - scale.lowest) / scale.unit),
-        )
-        self.straggler = Straggler.parse(job.straggler) if job.straggler else None
-        self.training, self.sleeping, self.evaluating = Stopwatch(), Stopwatch(), Stopwatch()
-        self.collective_seconds = self.blocked_seconds = 0.0
-
-    def _prepare(self, ratings: Records) -> _Clock:
-        sample = ratings["user"][:: len(ratings) // _SAMPLED_USERS + 1].copy()
-        rows = self.exchange.rows_to_fetch(ratings["item"])
-        return _Clock(self.device.upload(as_bytes(ratings)), self.device.upload(sample), rows)
-
-    def run(self) -> None:
-        job, exchange = self.job, self.exchange
-        # Clocks without ratings connect ranks, map memory and compile kernels.
-        idle = self._prepare(self.test[:0])
-        for group in (None, *self.schedule.groups):
-            self._descend(idle)
-            exchange.submit(group)
-        exchange.finish()
-        warm_up = exchange.staleness_histogram()
-        exchange.comm.barrier()
-        diverged = False
-        for epoch in range(job.epochs_done + 1, job.epochs + 1):
-            exchange.in_library.seconds = 0
-            self.blocked_seconds -= exchange.blocked_seconds()
-            with self.training:
-                diverged = not self._train_epoch(epoch)
-            self.collective_seconds += exchange.in_library.seconds
-            self.blocked_seconds += exchange.blocked_seconds()
-            if diverged:
-                break
-            self._record(epoch)
-        seen = exchange.staleness_histogram() - warm_up
-        waiting = self.collective_seconds + self.sleeping.seconds
-        report = RankReport(
-            diverged=diverged,
-            n_train=self.n_train,
-            compute_seconds=self.training.seconds - waiting,
-            collective_seconds=self.collective_seconds,
-            blocked_seconds=None if job.sync.startswith("mpi") else self.blocked_seconds,
-            straggler_seconds=self.sleeping.seconds,
-            evaluation_seconds=self.evaluating.seconds,
-            peak_memory_bytes=peak_memory_bytes(),
-            transport=exchange.transport,
-            mpi_library=mpi_library() if job.sync.startswith("mpi") else "",
-            host=os.uname().nodename,
-            cores=sorted(os.sched_getaffinity(0)),
-            algorithm=exchange.algorithm,
-            staleness_histogram={str(staleness): seen[staleness] for staleness in sorted(seen)},
-            bounds=self.bounds
-            and [*self.bounds, (job.epochs, self.training.seconds, self.bounds[-1][2])],
-        )
-        self.folder.put_report(self.rank, report)
-
-    def _alarmed(self) -> bool:
-        return bool(self.device.download(self.state.items[-1:])[0, 0])
-
-    def _train_epoch(self, epoch: int) -> bool:
-        """False if a rank has diverged. Then all that was under way has arrived."""
-        job = self.job
-        states: dict[int, State] = {}
-        for number, clock in enumerate(self.clocks):
-            bound = self._bound_for_steps(epoch - 1 + number / len(self.clocks))
-            if bound not in states:
-                states[bound] = self._state_for(epoch, bound)
-            self.state = states[bound]
-            self._descend(clock)
-            self._straggle((epoch - 1) * len(self.clocks) + number)
-            self.exchange.submit(self.schedule.group_at(number))
-            if self._alarmed():
-                break
-        settles = epoch == job.epochs or epoch in job.kept_epochs
-        if not settles:
-            # The next clock would wait for this anyway. Evaluation, which is not timed, must not.
-            self.exchange.fetch(self.exchange.rows_to_fetch(self.test["item"][:0]))
-        if settles or self._alarmed():
-            self.exchange.finish()
-        return not self._alarmed()
-
-    def _bound_for_steps(self, epochs_done: float) -> int:
-        """A bound that moves is noted, and rounded up to a power of two, so that few are met."""
-        if self.job.staleness != "auto":
-            return self.job.staleness
-        bound = self.exchange.bound()
-        if not self.bounds or self.bounds[-1][2] != bound:
-            self.bounds.append((epochs_done, self.training.read(), bound))
-        return min(1 << (bound - 1).bit_length(), self.job.ceiling)
-
-    def _state_for(self, epoch: int, bound: int) -> State:
-        rule, upload = self.rule_for(bound), self.device.upload
-        user_steps, item_steps = map(upload, rule.steps(epoch - 1))
-        return self.state._replace(
-            user_steps=user_steps, item_steps=item_steps, item_ceilings=upload(rule.item_ceilings)
-        )
-
-    def _descend(self, clock: _Clock) -> None:
-        self.exchange.fetch(clock.rows)
-        sample = self.device.download(self.state.users.take(clock.sampled_users, axis=0))
-        self.device.descend(clock.ratings, self.state, self.rule.ceiling_scale(sample))
-
-    def _straggle(self, clock: int) -> None:
-        job = self.job
-        if self.straggler and (
-            delay := self.straggler.delay(
-                seed=job.seed, rank=self.rank, size=job.ranks, clock=clock
-            )
-        ):
-            with self.sleeping:
-                time.sleep(delay)
-
-    def _record(self, epoch: int) -> None:
-        """Scores this rank's users on its own view of the items, so that no rank waits for it."""
-        kept = epoch in self.job.kept_epochs
-        with self.evaluating:
-            if not kept:
-                self.exchange.fetch(self.exchange.rows_to_fetch(self.test["item"]))
-            users, items = map(self.device.download, (self.state.users, self.state.items[:-1]))
-            error = squared_error(self.scale.predict(self.test, users, items), self.test)
-            if kept:
-                self.folder.put_rows(epoch, self.rank, users, items[self.schedule.rows])
-            self.folder.add_progress(self.rank, Progress(epoch, self.training.seconds, error))
-        if kept:
-            self.exchange.comm.barrier()
+from ssp_mf._steps import largest_visit
+from ssp_mf._trainer import Trainer
 
 
 def main(path: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback from every rank.
+    warnings.simplefilter("ignore", RankLostWarning)  # The launcher says it once.
     folder = JobFolder(Path(path))
     try:
         job, scale = folder.job()
@@ -204,7 +33,7 @@ def main(path: str) -> None:
             connect(job, schedule, items, device) as exchange,
             np.errstate(over="ignore", invalid="ignore"),
         ):
-            _Trainer(folder, job, scale, exchange, device).run()
+            (LastingTrainer if job.lasting else Trainer)(folder, job, scale, exchange, device).run()
     except SspError as error:
         sys.exit(str(error))
 

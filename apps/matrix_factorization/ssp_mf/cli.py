@@ -14,7 +14,7 @@ import click
 from ssp_coll import UsageError
 from ssp_coll._common.settings import load_settings
 from ssp_coll.experiments import Setting, Straggler
-from ssp_coll.experiments._launch import latency_refusal
+from ssp_coll.experiments._launch import check_restarts, latency_refusal, options_for
 from ssp_coll.launch import LaunchOptions, launch_options
 from ssp_mf._files import check_outputs, replacing
 from ssp_mf._options import (
@@ -67,6 +67,16 @@ def _straggler(spec: str) -> Straggler | None:
 
 def _compression(name: str) -> str | None:
     return None if name == "none" else name
+
+
+def _check_survival(settings: list[Setting], options: LaunchOptions) -> None:
+    check_restarts(settings, options)
+    for setting in settings:
+        if options_for(setting, options).min_size and setting.mode.startswith("mpi"):
+            raise click.UsageError(
+                f"--sync {setting.mode} cannot go on without a rank, as --min-size or a kill asks. "
+                "Use --sync ssp or table."
+            )
 
 
 def _prepare(training: Training, setting: Setting) -> tuple[Dataset, Job]:
@@ -146,12 +156,14 @@ def train(
         compression=_compression(compression),
         straggler=_straggler(straggler),
     )
+    _check_survival([setting], launch_options)
+    launch_options = options_for(setting, launch_options)
     inputs = [Path(source) for source in (training.data, training.test) if source]
     check_outputs([json_path, save, checkpoint if checkpoint != save else None], inputs)
     data, job = _prepare(training, setting)
     status = _train.train(
         data,
-        replace(job, device=device),
+        replace(job, lasting=bool(launch_options.min_size), device=device),
         launch_options,
         scratch=training.scratch,
         json_path=json_path,
@@ -233,6 +245,7 @@ def compare(
         for bound in ([0] if mode == "mpi" else staleness)
         if (mode, bound) != ("mpi-pipelined", "auto")
     ]
+    _check_survival(settings, launch_options)
     status = _compare.compare(
         *_prepare(training, settings[0]),
         launch_options,

@@ -23,6 +23,7 @@ from ssp_coll._plans import ALGORITHMS
 from ssp_coll._tools.bench.config import COLLECTIVES, FORMS, PEERS, Config, numpy_dtype, parse_size
 from ssp_coll._tools.cli.lists import comma_list
 from ssp_coll.experiments import Setting, Straggler, launch_setting
+from ssp_coll.experiments._straggler import kills
 from ssp_coll.launch import LaunchOptions, launch_options
 
 _DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128", "int32", "int64"]
@@ -67,7 +68,13 @@ def _option(names: str, kind: Any, default: Any, text: str, metavar: str | None 
     f"From {', '.join(PEERS)}, or none. auto takes those that can run.",
 )
 @_option("--compute", click.FloatRange(0, 3_600_000), 0.0, "A sleep before every call.", "MS")
-@_option("--straggler", Straggler.parse, None, "random:PROB:MS, fixed:RANK:MS, rotate:MS.", "SPEC")
+@_option(
+    "--straggler",
+    Straggler.parse,
+    None,
+    "random:PROB:MS, fixed:RANK:MS or rotate:MS. kill:RANK:STEP times a recovery instead.",
+    "SPEC",
+)
 @_option("--latency", click.FloatRange(0, 3_600_000), 0.0, "Delays delivery. No peer runs.", "MS")
 @_option("--bandwidth", float, None, "Of a private network that all ranks share.", "GBIT")
 @_option("--seed", int, 0, "Of the straggler.", "N")
@@ -90,21 +97,27 @@ def bench(launch_options: LaunchOptions, **given: Any) -> None:
     }
     load_settings({**os.environ, **switches})  # Refuses a bad value once, and not on every rank.
     network = Setting(
-        ranks=launch_options.ranks, latency_ms=given["latency"], bandwidth_gbit=given["bandwidth"]
+        ranks=launch_options.ranks,
+        straggler=given["straggler"],
+        latency_ms=given["latency"],
+        bandwidth_gbit=given["bandwidth"],
     )
     config = _configure(given, launch_options)
-    argv = ["-m", "ssp_coll._tools.bench.worker", json.dumps(vars(config))]
+    jobs = [["-m", "ssp_coll._tools.bench.worker", json.dumps(vars(config))]]
+    if kills(network.straggler):  # A rank can be killed once, so each size is a job.
+        module = "ssp_coll._tools.bench.recovery"
+        jobs = [["-m", module, json.dumps(vars(config)), str(size)] for size in config.sizes]
     needs_mpi = any(peer.startswith("mpi") for peer in config.peers)
     if config.device == "cuda" and not launch_options.dry_run:
         # Ranks on other hosts may have the GPU that this one lacks.
         local = choose_launcher(launch_options, os.environ, needs_mpi=False) is Local
         if local:
             cuda.require_gpu()
-    sys.exit(
-        launch_setting(
+    for argv in jobs:
+        if status := launch_setting(
             network, argv, launch_options, needs_mpi=needs_mpi, env=switches, tag_stdout=False
-        )
-    )
+        ):
+            sys.exit(status)
 
 
 def _configure(given: dict[str, Any], options: LaunchOptions) -> Config:
@@ -118,8 +131,13 @@ def _configure(given: dict[str, Any], options: LaunchOptions) -> Config:
         raise _refusal(f"Delivery once cannot carry {op}", "Use --delivery latest.")
     if math.isnan(given["compute"]):
         raise _refusal("--compute is not a number", "Give milliseconds.")
-    if straggler := given["straggler"]:
-        straggler.check(options.ranks)
+    straggler = given["straggler"]
+    if kills(straggler) and (given["plot"] or given["idle"] or given["forms"] != [FORMS[0]]):
+        raise _refusal("A recovery has no --plot, --idle or --forms", "Leave them out.")
+    if (kills(straggler) or options.min_size) and given["collective"] != "allreduce":
+        raise _refusal("Only an allreduce outlasts a rank", "Use --collective allreduce.")
+    if options.restarts:
+        raise _refusal("The benchmark takes in no replacement", "Leave out --restarts.")
     if plot := given["plot"]:
         if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise _refusal(f"Cannot draw into {plot}", "End the name in .png, .svg or .pdf.")
@@ -194,6 +212,8 @@ def _obstacle(peer: str, dtype: str, given: dict[str, Any], options: LaunchOptio
         return "Leave out --latency, which delays only ssp-coll. --bandwidth slows all alike."
     if given["collective"] != "allreduce" and peer != "mpi":
         return "Use --collective allreduce, or --peers mpi."
+    if kills(given["straggler"]):
+        return "Leave out the kill, which only ssp-coll outlasts."
     if given["device"] != "cpu":
         return "Use --device cpu: the peers are timed on host arrays only."
     lacks = ("bfloat16", "complex64", "complex128") if peer == "gloo" else ("float16", "bfloat16")
@@ -201,6 +221,8 @@ def _obstacle(peer: str, dtype: str, given: dict[str, Any], options: LaunchOptio
         return f"Choose another --datatype than {dtype}."
     if peer == "gloo":
         return None if importlib.util.find_spec("torch") else "Run pip install torch."
+    if options.min_size:
+        return "Leave out --min-size, which no job of MPI can have."
     if options.launcher == "local" and options.ranks > 1:
         return "Leave out --launcher local."
     if not (importlib.util.find_spec("mpi4py") and find_mpiexec(os.environ)):

@@ -22,6 +22,8 @@ from ssp_coll._tools.simulator.summary import summarize
 from ssp_coll._tools.simulator.timing import Machine, call_cost, simulate
 from ssp_coll._tools.simulator.traffic import Traffic, trace
 from ssp_coll.experiments import Straggler
+from ssp_coll.experiments._launch import kill_refusal
+from ssp_coll.experiments._straggler import kills
 
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
 _MOST_SEGMENTS = 2048**2  # of all ranks together; more take many GiB to trace
@@ -93,6 +95,8 @@ def plan(
     rank_map = _rank_map(ranks, ranks_per_host, topology)
     slow = Straggler.parse("rotate:0" if straggler is None else straggler)
     slow.check(ranks)
+    if kills(slow):
+        raise kill_refusal("the simulation")
     staleness = sorted({0, *staleness})
     itemsize = storage_dtype(dtype).itemsize
     wire_size = storage_dtype(wire_dtype(dtype, "sum", delivery)).itemsize

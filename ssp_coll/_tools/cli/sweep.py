@@ -19,8 +19,14 @@ from ssp_coll._errors import UsageError
 from ssp_coll._plans import ALGORITHMS
 from ssp_coll._tools.cli.lists import comma_list
 from ssp_coll.experiments import Goal, Setting, Straggler, run_sweep
-from ssp_coll.experiments._launch import latency_refusal
+from ssp_coll.experiments._launch import (
+    check_restarts,
+    kill_refusal,
+    latency_refusal,
+    survival_parameters,
+)
 from ssp_coll.experiments._script import Scripts
+from ssp_coll.experiments._straggler import kills
 from ssp_coll.launch import LaunchOptions, launch_options
 
 _Axis = tuple[str, list[str]]
@@ -59,7 +65,7 @@ def _axis(text: str) -> _Axis:
     "--straggler",
     type=comma_list(lambda spec: None if spec == "none" else Straggler.parse(spec)),
     default="none",
-    help="Sleeps at each step: none, random:PROB:MS, fixed:RANK:MS or rotate:MS.",
+    help="At each step: none, random:PROB:MS, fixed:RANK:MS or rotate:MS. Or kill:RANK:STEP.",
 )
 @click.option(
     "--latency",
@@ -141,6 +147,8 @@ def sweep(
     latency = latency or [environment.latency_ms]
     if baseline and any(latency):
         raise latency_refusal("the baseline")
+    if baseline and any(map(kills, straggler)):
+        raise kill_refusal("the baseline")
     transport = launch_options.transport
     parameters = {
         "command": command,
@@ -148,6 +156,7 @@ def sweep(
         "transport": environment.transport if transport == "auto" else transport,
         "hosts": launch_options.hosts or launch_options.hostfile,
         "topology": launch_options.topology or environment.topology,
+        **survival_parameters(launch_options),
     }
     contenders: list[dict[str, Any]] = [
         {"algorithm": plan, "staleness": bound, "variant": variant}
@@ -160,6 +169,7 @@ def sweep(
         Setting(ranks=launch_options.ranks, straggler=g, latency_ms=ms, bandwidth_gbit=b, **rest)
         for b, ms, g, rest in product(bandwidth, latency, straggler, contenders)
     ]
+    check_restarts(settings, launch_options)
     scripts = Scripts(command, baseline or (), launch_options)
     if launch_options.dry_run:
         for seed, setting in product(range(seeds), settings):
