@@ -202,13 +202,6 @@ class Communicator:
         else:
             shutdown.close_group(self._session, failure)
 
-    def _end(self) -> None:
-        """As a group's `close`, without its wait."""
-        for comm in self._family():
-            FAST_CALLS.pop(comm, None)
-            if comm._session.begin_closing():
-                shutdown.announce_end(comm._session)
-
     def _counters(self) -> dict[str, int]:
         return self._session.driver.counters()
 

@@ -15,9 +15,9 @@ from ssp_coll._api.communicator import Communicator
 from ssp_coll._common.checks import check_integer
 from ssp_coll._errors import MismatchError, SspError, UsageError
 from ssp_coll.torch._backend.collectives import Collectives, engine_op
-from ssp_coll.torch._backend.mail import Mail
+from ssp_coll.torch._backend.messenger import Messenger
 from ssp_coll.torch._backend.staging import Staging
-from ssp_coll.torch._backend.work import Lane, Work
+from ssp_coll.torch._backend.work import JobQueue, TorchWork
 
 NAME = "ssp"
 
@@ -42,34 +42,34 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         super().__init__(comm.rank, comm.size)
         self._comm = comm
         self._collectives = Collectives(comm)
-        self._mail = Mail(comm)
-        self._lane = Lane()
+        self._messenger = Messenger(comm)
+        self._jobs = JobQueue()
         self._broken: SspError | None = None
         self._name = self._description = ""
 
-    def barrier(self, opts: Any = None) -> Work:
+    def barrier(self, opts: Any = None) -> TorchWork:
         return self._submit("barrier()", opts, Staging(), [])
 
-    def broadcast(self, tensors: Tensors, opts: Any) -> Work:
+    def broadcast(self, tensors: Tensors, opts: Any) -> TorchWork:
         staging, root = Staging(), self._root(opts)
         flat = (staging.read if root == self._comm.rank else staging.write)(_only(tensors))
         staging.outputs = list(tensors)
         call = f"broadcast({_describe([flat])}, src={root})"
         return self._submit(call, opts, staging, [partial(self._collectives.broadcast, flat, root)])
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> TorchWork:
         if _only(tensors).is_sparse:
             return self._allreduce_sparse(tensors[0], opts)
         return self.allreduce_coalesced(tensors, opts)
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> TorchWork:
         staging = Staging()
         flats = [staging.write(tensor) for tensor in tensors]
         steps = [partial(self._collectives.reduce, flat, _op(opts, flat)) for flat in flats]
         call = f"all_reduce({_describe(flats)}, {_op_name(opts)})"
         return self._submit(call, opts, staging, steps)
 
-    def reduce(self, tensors: Tensors, opts: Any) -> Work:
+    def reduce(self, tensors: Tensors, opts: Any) -> TorchWork:
         staging, root = Staging(), self._root(opts)
         tensor = _only(tensors)
         flat = staging.write(tensor) if root == self._comm.rank else staging.read(tensor).clone()
@@ -78,46 +78,48 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         step = partial(self._collectives.reduce, flat, _op(opts, flat))
         return self._submit(call, opts, staging, [step])
 
-    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> TorchWork:
         staging = Staging()
         blocks = [[staging.write(tensor) for tensor in each] for each in outputs]
         return self._all_gather(blocks, inputs, opts, staging)
 
     def allgather_coalesced(
         self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
-    ) -> Work:
+    ) -> TorchWork:
         return self.allgather(list(zip(*outputs, strict=True)), inputs, opts)
 
     def all_gather_single(
         self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None
-    ) -> Work:
+    ) -> TorchWork:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
+    ) -> TorchWork:
         staging = Staging()
         blocks = [self._split(staging.write(output)) for output in outputs]
         return self._all_gather(blocks, inputs, opts, staging)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
+    def reduce_scatter(
+        self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None
+    ) -> TorchWork:
         staging = Staging()
         blocks = [[staging.read(tensor) for tensor in each] for each in inputs]
         return self._reduce_scatter(outputs, blocks, opts, staging)
 
     def reduce_scatter_single(
         self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None
-    ) -> Work:
+    ) -> TorchWork:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
+    ) -> TorchWork:
         staging = Staging()
         blocks = [self._split(staging.read(tensor)) for tensor in inputs]
         return self._reduce_scatter(outputs, blocks, opts, staging)
 
-    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> TorchWork:
         staging, root = Staging(), self._root(opts)
         flat, blocks = staging.read(_only(inputs)), []
         if root == self._comm.rank:
@@ -125,7 +127,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         step = partial(self._collectives.exchange, {root: flat}, dict(enumerate(blocks)))
         return self._submit(f"gather({flat.dtype}, dst={root})", opts, staging, [step])
 
-    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> TorchWork:
         staging, root = Staging(), self._root(opts)
         flat, blocks = staging.write(_only(outputs)), []
         if root == self._comm.rank:
@@ -133,7 +135,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         step = partial(self._collectives.exchange, dict(enumerate(blocks)), {root: flat})
         return self._submit(f"scatter({flat.dtype}, src={root})", opts, staging, [step])
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> TorchWork:
         staging = Staging()
         sent, received = list(map(staging.read, inputs)), list(map(staging.write, outputs))
         return self._all_to_all(sent, received, opts, staging)
@@ -145,28 +147,28 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         output_rows: Sequence[int],
         input_rows: Sequence[int],
         opts: Any = None,
-    ) -> Work:
+    ) -> TorchWork:
         staging = Staging()
         sent = self._split_rows(staging.read(tensor), tensor.shape, input_rows)
         received = self._split_rows(staging.write(output), output.shape, output_rows)
         return self._all_to_all(sent, received, opts, staging)
 
-    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return self._mail.send(_only(tensors), self._peer(peer), _tag(tag))
+    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> TorchWork:
+        return self._messenger.send(_only(tensors), self._peer(peer), _tag(tag))
 
-    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return self._mail.receive(_only(tensors), self._peer(peer), _tag(tag))
+    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> TorchWork:
+        return self._messenger.receive(_only(tensors), self._peer(peer), _tag(tag))
 
-    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> TorchWork:
         if self._comm.size == 1:
             raise UsageError("A group of one rank has nobody to receive from")
-        return self._mail.receive(_only(tensors), None, _tag(tag))
+        return self._messenger.receive(_only(tensors), None, _tag(tag))
 
     def shutdown(self) -> None:
         """Finishes the calls that have begun, and ends this rank's part without waiting."""
-        self._lane.drain()
-        self._mail.drain()
-        self._comm._end()
+        self._jobs.drain()
+        self._messenger.drain()
+        self._comm.close()
 
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single
@@ -189,7 +191,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _submit(
         self, call: str, opts: Any, staging: Staging, steps: Sequence[Callable[[], None]]
-    ) -> Work:
+    ) -> TorchWork:
         """`call` says what must be alike on all ranks."""
         self._comm._session.check_open()
 
@@ -208,11 +210,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
                 raise
             staging.finish()
 
-        work = Work(staging.outputs)
-        self._lane.submit(partial(work.settle, run), blocking=not getattr(opts, "asyncOp", True))
+        work = TorchWork(staging.outputs)
+        self._jobs.submit(partial(work.settle, run), blocking=not getattr(opts, "asyncOp", True))
         return work
 
-    def _allreduce_sparse(self, tensor: torch.Tensor, opts: Any) -> Work:
+    def _allreduce_sparse(self, tensor: torch.Tensor, opts: Any) -> TorchWork:
         if _op_name(opts) != "SUM":
             raise UsageError(f"Sparse tensors take ReduceOp.SUM, not {_op_name(opts)}")
         staging, own = Staging(), tensor.detach().coalesce().cpu()
@@ -223,7 +225,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _all_gather(
         self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any, staging: Staging
-    ) -> Work:
+    ) -> TorchWork:
         steps = []
         for blocks, flat in zip(outputs, map(staging.read, inputs), strict=True):
             blocks = self._check_blocks(blocks, flat)
@@ -233,7 +235,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _reduce_scatter(
         self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any, staging: Staging
-    ) -> Work:
+    ) -> TorchWork:
         steps = []
         for flat, blocks in zip(map(staging.write, outputs), inputs, strict=True):
             blocks = self._check_blocks(blocks, flat)
@@ -241,7 +243,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         call = f"reduce_scatter({', '.join(map(_describe_blocks, inputs))}, {_op_name(opts)})"
         return self._submit(call, opts, staging, steps)
 
-    def _all_to_all(self, sent: Tensors, received: Tensors, opts: Any, staging: Staging) -> Work:
+    def _all_to_all(
+        self, sent: Tensors, received: Tensors, opts: Any, staging: Staging
+    ) -> TorchWork:
         self._check_count(sent)
         self._check_blocks(received, own := sent[self._comm.rank])
         step = partial(self._collectives.exchange, dict(enumerate(sent)), dict(enumerate(received)))

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from ssp_coll._errors import CollectiveTimeout
 
 
-class Work(dist.Work):  # type: ignore[misc]
+class TorchWork(dist.Work):  # type: ignore[misc]
     def __init__(self, outputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self._outputs = list(outputs)
@@ -70,7 +70,7 @@ class Work(dist.Work):  # type: ignore[misc]
         return future
 
 
-class Lane:
+class JobQueue:
     """Runs jobs one after another. It has a thread only while it has jobs."""
 
     def __init__(self) -> None:
@@ -99,7 +99,7 @@ class Lane:
                     self._hand_over()
 
     def drain(self) -> None:
-        work = Work([])
+        work = TorchWork([])
         self.submit(lambda: work.settle(lambda: None), blocking=True)
         work.wait()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -16,9 +16,10 @@ from ssp_coll._allreduce.signature import make_signature
 from ssp_coll._allreduce.state import AllreduceState
 from ssp_coll._api.communicator import Communicator
 from ssp_coll._arrays import views
+from ssp_coll._common.clock import AwakeClock
 from ssp_coll._errors import CollectiveTimeout, MismatchError, SspError
 from ssp_coll.torch._backend.staging import Staging, as_bytes
-from ssp_coll.torch._backend.work import Lane, Work
+from ssp_coll.torch._backend.work import JobQueue, TorchWork
 
 _POLL_SECONDS = 1e-3  # A receive from any rank cannot block on one.
 _SENT, _HEARD, _TAG, _BYTES = range(4)
@@ -48,12 +49,12 @@ class _Envelopes(AllreduceState):
         """A receive from any rank leaves a call open with each rank that did not send."""
 
 
-class _Link:
+class _OneWay:
     """One direction between two ranks. An envelope, which both sum, precedes each message."""
 
     def __init__(self, comm: Communicator, source: int, target: int) -> None:
-        self.lane = Lane()
-        self.error: SspError | None = None
+        self.jobs = JobQueue()
+        self.error: Exception | None = None
         self._pair = comm._group([source, target], "messages")
         self._envelopes = _Envelopes(self._pair, comm, source + target - comm.rank)
         self._next: Request | None = None
@@ -79,7 +80,7 @@ class _Link:
 
 
 @dataclass(eq=False)
-class _Message:
+class _EarlyMessage:
     source: int
     tag: int
     data: torch.Tensor
@@ -91,8 +92,8 @@ class _Receive:
     tag: int
     space: torch.Tensor
     staging: Staging
-    work: Work
-    deadline: float
+    work: TorchWork
+    age: AwakeClock = field(default_factory=AwakeClock)
 
     def takes(self, source: int, tag: int) -> bool:
         return self.source in (None, source) and self.tag == tag
@@ -102,7 +103,7 @@ class _Receive:
             if size > len(self.space):
                 read(torch.empty(size, dtype=torch.uint8, device="cpu"))  # The link stays in step.
                 raise MismatchError(
-                    f"Rank {source} of the process group sent {size} bytes with tag {self.tag}, "
+                    f"Rank {source} of this process group sent {size} bytes with tag {self.tag}, "
                     f"but the tensor to receive them has {len(self.space)}",
                     fix="Receive into a tensor of the size that was sent.",
                 )
@@ -112,32 +113,32 @@ class _Receive:
         self.work.source = source
         self.work.settle(action)
 
-    def fill_from(self, message: _Message) -> None:
+    def fill_from(self, message: _EarlyMessage) -> None:
         self.fill(message.source, len(message.data), lambda space: space.copy_(message.data))
 
 
-class Mail:
+class Messenger:
     """A link is read only while a receive could match its next message."""
 
     def __init__(self, comm: Communicator) -> None:
         self._comm, self._rank = comm, comm.rank
         self._peers = [rank for rank in range(comm.size) if rank != comm.rank]
         self._lock = threading.RLock()
-        self._links: dict[tuple[int, int], _Link] = {}
+        self._links: dict[tuple[int, int], _OneWay] = {}
         self._posted: list[_Receive] = []
-        self._early: list[_Message] = []
+        self._early: list[_EarlyMessage] = []
         """What lay before an awaited message on its link."""
 
-    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Work:
-        data, work = as_bytes(Staging().read(tensor)), Work([tensor])
+    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> TorchWork:
+        data, work = as_bytes(Staging().read(tensor)), TorchWork([tensor])
         link = self._link(self._rank, peer)
-        link.lane.submit(partial(work.settle, partial(link.send, data, tag)))
+        link.jobs.submit(partial(work.settle, partial(link.send, data, tag)))
         return work
 
-    def receive(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Work:
-        staging, deadline = Staging(), time.monotonic() + self._comm._session.timeout
+    def receive(self, tensor: torch.Tensor, peer: int | None, tag: int) -> TorchWork:
+        staging = Staging()
         space = as_bytes(staging.write(tensor))
-        receive = _Receive(peer, tag, space, staging, Work([tensor]), deadline)
+        receive = _Receive(peer, tag, space, staging, TorchWork([tensor]))
         links = {p: self._link(p, self._rank) for p in (self._peers if peer is None else [peer])}
         with self._lock:
             message = next((m for m in self._early if receive.takes(m.source, m.tag)), None)
@@ -149,20 +150,20 @@ class Mail:
             receive.fill_from(message)
         else:
             for source, link in links.items():
-                link.lane.submit(partial(self._read_while_awaited, source, link))
+                link.jobs.submit(partial(self._read_while_awaited, source, link))
         return receive.work
 
     def drain(self) -> None:
         for link in list(self._links.values()):
-            link.lane.drain()
+            link.jobs.drain()
 
-    def _link(self, source: int, target: int) -> _Link:
+    def _link(self, source: int, target: int) -> _OneWay:
         with self._lock:
             if (source, target) not in self._links:
-                self._links[source, target] = _Link(self._comm, source, target)
+                self._links[source, target] = _OneWay(self._comm, source, target)
             return self._links[source, target]
 
-    def _read_while_awaited(self, source: int, link: _Link) -> None:
+    def _read_while_awaited(self, source: int, link: _OneWay) -> None:
         while True:
             with self._lock:
                 sources = {receive.source for receive in self._posted} & {None, source}
@@ -176,13 +177,13 @@ class Mail:
                 else:
                     self._expire()
                     time.sleep(_POLL_SECONDS)
-            except SspError as error:
+            except Exception as error:
                 link.error = error
 
-    def _deliver(self, source: int, link: _Link, tag: int, size: int) -> None:
+    def _deliver(self, source: int, link: _OneWay, tag: int, size: int) -> None:
         if receive := self._match(source, tag):
             return receive.fill(source, size, link.read)
-        message = _Message(source, tag, torch.empty(size, dtype=torch.uint8, device="cpu"))
+        message = _EarlyMessage(source, tag, torch.empty(size, dtype=torch.uint8, device="cpu"))
         link.read(message.data)
         with self._lock:
             if not (receive := self._match(source, tag)):
@@ -195,18 +196,18 @@ class Mail:
                 self._posted.remove(receive)
         return receive
 
-    def _give_up_on(self, source: int, error: SspError) -> None:
+    def _give_up_on(self, source: int, error: Exception) -> None:
         with self._lock:
             links = [self._links.get((peer, self._rank)) for peer in self._peers]
         none_left = all(link and link.error for link in links)
         self._fail(lambda r: r.source == source or (r.source is None and none_left), error)
 
     def _expire(self) -> None:
-        now, timeout = time.monotonic(), self._comm._session.timeout
+        timeout = self._comm._session.timeout
         error = CollectiveTimeout(f"No rank sent the awaited message within {timeout:g} s")
-        self._fail(lambda receive: receive.source is None and receive.deadline < now, error)
+        self._fail(lambda receive: receive.source is None and receive.age.now() > timeout, error)
 
-    def _fail(self, is_lost: Callable[[_Receive], bool], error: SspError) -> None:
+    def _fail(self, is_lost: Callable[[_Receive], bool], error: Exception) -> None:
         with self._lock:
             lost = list(filter(is_lost, self._posted))
             self._posted = [receive for receive in self._posted if receive not in lost]
