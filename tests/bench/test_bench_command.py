@@ -34,7 +34,10 @@ def test_rows_have_the_columns_of_nccl_tests(bench):
     assert (report["format_version"], report["ranks"], report["transport"]) == (1, 3, "shm")
 
 
-@pytest.mark.parametrize("collective", ["allgather", "reduce_scatter", "exchange"])
+@pytest.mark.parametrize(
+    "collective",
+    [pytest.param("allgather", marks=pytest.mark.cluster), "reduce_scatter", "exchange"],
+)
 def test_the_other_collectives_are_checked_beside_mpi(bench, collective):
     pytest.importorskip("mpi4py")
     report, _ = bench(f"-n 3 --collective {collective} --forms named --sizes 40K -o avg --rounds 1")

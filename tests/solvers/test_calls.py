@@ -106,6 +106,21 @@ def test_a_rank_that_sat_a_round_out_takes_part_in_the_next(comm, name):
 
 
 @on_ranks(4)
+def test_one_call_leaves_a_loop_on_a_grid_at_any_step(comm):
+    """Rank 0 leaves before its first step, and so has used none of the names."""
+    with comm.split(0) as grid:
+        row, column = grid.split(grid.rank // 2), grid.split(grid.rank % 2)
+        for step in range(1, 1 + 3 * grid.rank):
+            weak_exchange({1 - row.rank: step}, "halo", staleness=2, comm=row)
+            weak_allgather(step, "steps", staleness=1, comm=column)
+            assert not converged(1.0, "stop", tolerance=0, staleness=2, comm=grid)
+        last = ssp_coll.flush_everything(comm=grid)
+    assert last[row]["halo"] == [{}, {}, {1: 9}, {0: 6}][comm.rank]
+    assert last[column]["steps"].tolist() == [[0, 6], [3, 9]][comm.rank % 2]
+    assert last[grid]["stop"].tolist() == [False] * (2 if comm.rank else 0)
+
+
+@on_ranks(4)
 def test_bad_arguments_send_nothing(comm, name):
     x, peer = np.ones(3), comm.rank ^ 1
     weak_exchange({peer: x}, f"{name} halo")

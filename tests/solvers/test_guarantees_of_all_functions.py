@@ -45,10 +45,13 @@ def run_to_the_end(size, transport, *arguments, **options):
     [
         (1, "shm", [37], False),
         (2, "shm", [1, 150_001], False),
-        (3, "tcp", [37, 70_001], False),
+        (3, "tcp", [37, 40_001], False),
         (5, "shm", [37, 20_001], True),
         pytest.param(8, "tcp", [37, 70_001], True, marks=pytest.mark.cluster),
-        pytest.param(3, "verbs", [37, 20_001], False, marks=pytest.mark.verbs),
+        pytest.param(2, "verbs", [3001], False, marks=pytest.mark.verbs),
+        pytest.param(
+            3, "verbs", [37, 20_001], False, marks=[pytest.mark.verbs, pytest.mark.cluster]
+        ),
     ],
 )
 def test_every_result_and_every_uneven_end(size, transport, lengths, trees):

@@ -78,7 +78,7 @@ class ReduceScatter(_Scatter, Named):
             scatter(x, name, op=op, out=out)
 
 
-class Exchange(_Halo, Named):
+class HaloExchange(_Halo, Named):
     def run(self, calls: int) -> None:
         exchange, x, name = ssp_coll.weak_exchange, dict.fromkeys(self.sources, self.x), self.name
         for _ in repeat(None, calls):
@@ -120,5 +120,5 @@ class MpiExchange(_Halo, Mpi):
 CONTENDERS: dict[str, dict[str, type[Contender]]] = {
     "allgather": {"named": Allgather, "mpi": MpiAllgather},
     "reduce_scatter": {"named": ReduceScatter, "mpi": MpiReduceScatter},
-    "exchange": {"named": Exchange, "mpi": MpiExchange},
+    "exchange": {"named": HaloExchange, "mpi": MpiExchange},
 }
