@@ -41,7 +41,9 @@ Layout::Layout(const Program& program, const Spec& spec, const std::set<int>& re
     if (segment.contributes()) count = std::max(count, segment.start + segment.count);
     if (segment.target != kNowhere) result_count += segment.count;
   }
-  outgrows_cache = std::max(count, result_count) * element >= kOutgrowsCacheBytes;
+  // An exchange's results are new arrays, which take turns in the cache with the last call's.
+  outgrows_cache = std::max(count, spec.pairwise ? 2 * result_count : result_count) * element >=
+                   kOutgrowsCacheBytes;
   // Both ends of an edge must find the same window.
   const size_t agreed_bytes = spec.pairwise ? spec.largest_block : count * element;
   window = stale && agreed_bytes <= kDeepWindowBytes ? kMaxWindow : 2;
