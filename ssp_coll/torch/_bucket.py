@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import cycle
 from typing import Any, Literal
 
@@ -71,7 +71,9 @@ class Bucket:
             )
         self.compression = None if dtype.is_complex else compression
         count = sum(self._counts)
+        self._flat = count, dtype, device
         self._before: torch.Tensor | None = None
+        self._before_is_lent = False
         # What 16-bit parameters were too coarse to take. It is added to their next values.
         self._remainder = None
         if dtype != parameters[0].dtype:
@@ -104,14 +106,15 @@ class Bucket:
                 fix="Move and convert the model first, then make the WeakOptimizer.",
             )
 
-    def remember(self) -> torch.Tensor:
+    def remember(self, room: Room | None = None) -> torch.Tensor:
         """The values that the next update counts from. They are read now, unless they have been.
 
         So what the program writes before then, such as a checkpoint, is not taken for an update.
-        They wait in the memory that the update will be sent from, which saves a copy of the model.
+        They wait in `room`, or else in the memory that the update will be sent from.
         """
         if self._before is None:
-            self._before = self._read(self.allreduce.buffer())
+            self._before = self._read(room.take(*self._flat) if room else self.allreduce.buffer())
+            self._before_is_lent = not room
         return self._before
 
     def forget_values(self) -> None:
@@ -125,13 +128,14 @@ class Bucket:
         """Takes the update and the lead out of the parameters, and begins to sum the update."""
         buffer = self.remember()
         self.forget_values()
-        update = self._read(room.like(buffer)).sub_(buffer)
+        update = self._read(room.take(*self._flat)).sub_(buffer)
         if self._lead is not None:
             for lead, values, own in _chunks(self._lead, buffer, update):
                 values.sub_(lead)
                 lead.add_(own, alpha=1 - 1 / self._ranks)
         self._write(buffer)
-        return self.allreduce.start(buffer.copy_(update), out=update)
+        sent = buffer.copy_(update) if self._before_is_lent else update
+        return self.allreduce.start(sent, out=update)
 
     def finish(self, request: Request) -> None:
         average = request.wait().div_(self._divisor)
@@ -157,7 +161,9 @@ class Bucket:
 
     def offer_values(self) -> Request:
         self._levellings += 1
-        return self.allreduce.start(self._read(self.allreduce.buffer()))
+        count, dtype, device = self._flat
+        values = self._read(torch.empty(count, dtype=dtype, device=device))
+        return self.allreduce.start(values, out=values)
 
     def take_values(self, values: torch.Tensor) -> None:
         torch._foreach_copy_(self.parameters, self._views(values))
@@ -202,21 +208,27 @@ class Room:
     def __init__(self) -> None:
         self._bytes = torch.empty(_BUCKET_BYTES, dtype=torch.uint8, device="cpu")
 
-    def like(self, flat: torch.Tensor) -> torch.Tensor:
-        if flat.is_cuda or flat.nbytes > len(self._bytes):
-            return torch.empty_like(flat)
-        return self._bytes[: flat.nbytes].view(flat.dtype)
+    def take(self, count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        if device.type != "cpu" or count * dtype.itemsize > len(self._bytes):
+            return torch.empty(count, dtype=dtype, device=device)
+        return self._bytes[: count * dtype.itemsize].view(dtype)
 
 
 def make_rooms() -> list[Room]:
-    return [Room() for _ in range(_BUCKETS_IN_TRANSIT)]
+    """The last is spare. A room costs nothing until it is used."""
+    return [Room() for _ in range(_BUCKETS_IN_TRANSIT + 1)]
 
 
-def exchange(buckets: Sequence[Bucket], rooms: Sequence[Room]) -> None:
+def exchange(
+    buckets: Sequence[Bucket],
+    rooms: Sequence[Room],
+    prepare: Callable[[Bucket], None] = lambda bucket: None,
+) -> None:
     """Replaces each bucket's own update with the average that has arrived."""
     in_transit: deque[tuple[Bucket, Request]] = deque()
-    for bucket, room in zip(buckets, cycle(rooms)):
-        if len(in_transit) == len(rooms):
+    for bucket, room in zip(buckets, cycle(rooms[:_BUCKETS_IN_TRANSIT])):
+        prepare(bucket)
+        if len(in_transit) == _BUCKETS_IN_TRANSIT:
             Bucket.finish(*in_transit.popleft())
         in_transit.append((bucket, bucket.start(room)))
     while in_transit:

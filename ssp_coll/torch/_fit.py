@@ -40,6 +40,7 @@ class Fit:
             self._wrappers[optimizer] = WeakOptimizer(optimizer, **{"buffers": model, **options})
 
     def before_step(self, optimizer: Any) -> None:
+        self._wrappers[optimizer]._check_ready()
         self._wrappers[optimizer]._before_local_step()
 
     def after_step(self, optimizer: Any) -> None:

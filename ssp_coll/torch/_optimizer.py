@@ -17,16 +17,17 @@ from ssp_coll._common.wording import list_ranks
 from ssp_coll._errors import MismatchError, UsageError
 from ssp_coll._runtime.stats import Stats
 from ssp_coll.torch._bucket import Bucket, bucket_contents, exchange, flush, level, make_rooms
+from ssp_coll.torch._by_bucket import can_step_by_bucket, step_by_bucket
 from ssp_coll.torch._checks import check_parameter, is_trained
 from ssp_coll.torch._ddp import Takeover
 from ssp_coll.torch._pace import Pace
 from ssp_coll.torch._scaler import unscale
-from ssp_coll.torch._tensors import copy_from, partition
+from ssp_coll.torch._tensors import copy_from, job_ranks, partition
 
 if TYPE_CHECKING:
     from ssp_coll.torch._survival import Survival
 
-_BROADCAST_BYTES = 16 << 20
+_BROADCAST_BYTES = 2 << 20
 
 _wrapped_so_far: WeakKeyDictionary[Communicator, int] = WeakKeyDictionary()
 
@@ -262,16 +263,23 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     # The compiler cannot trace calls into the engine.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
-        self._before_local_step()
+        self._check_ready()
         with torch.no_grad():
             finite = unscale(self, self._parameters())
+        plain = finite and not (closure or kwargs or self._pace.defers or self._survival)
+        if plain and can_step_by_bucket(self.optimizer, self._buckets):
+            self._steps += 1
+            return step_by_bucket(self.optimizer, self._buckets, self._rooms)
+        self._before_local_step()
         loss = self.optimizer.step(*([closure] if closure else []), **kwargs) if finite else None
         self._after_local_step()
         return loss
 
-    def _before_local_step(self) -> None:
+    def _check_ready(self) -> None:
         self._adopt_parameters()
         self._takeover.check_nothing_is_left_out()
+
+    def _before_local_step(self) -> None:
         with torch.no_grad():
             if self._survival:
                 self._survival.before_step(self._steps)
@@ -306,7 +314,7 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                     self._module is None,
                     [(b.shape, b.dtype) for b in self._buffers()],
                 ),
-                "The optimizer's buffers, or its use of local steps, on {} differ from rank 0's",
+                "The optimizer's buffers, or its use of local steps, on {} differ from rank {}'s",
                 "Pass the same `buffers`, and `local_steps` or `local_seconds`, on every rank.",
             )
             self._adopt_parameters()
@@ -348,7 +356,7 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._takeover.include(new)
         self._check_same_on_all_ranks(
             [(tuple(p.shape), p.dtype, is_trained(p)) for p in new],
-            "The optimizer's parameters on {} differ from rank 0's in number, order, shape, "
+            "The optimizer's parameters on {} differ from rank {}'s in number, order, shape, "
             "dtype or requires_grad",
             "Build the same model and parameter groups on every rank.",
         )
@@ -363,7 +371,7 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             self._averaged.update(part)
 
     def _check_same_on_all_ranks(self, value: Any, message: str, fix: str) -> None:
-        """`message` has a field for the ranks that differ."""
+        """`message` has fields for the ranks that differ, and the one that they differ from."""
         digests = torch.zeros(self._comm.size, dtype=torch.int64, device="cpu")
         digests[self._comm.rank] = zlib.crc32(repr(value).encode()) + 1
         name = f"optimizer {self._number} parameters"
@@ -371,7 +379,9 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         release(name, comm=self._comm)
         first, *others = digests.nonzero().flatten().tolist()  # A lost rank gives none.
         if odd := [rank for rank in others if digests[rank] != digests[first]]:
-            raise MismatchError(message.format(list_ranks(odd)), ranks=[first, *odd], fix=fix)
+            first, *odd = job_ranks(self._comm, [first, *odd])
+            text = message.format(list_ranks(odd), first)
+            raise MismatchError(text, ranks=[first, *odd], fix=fix)
 
     def _level_buffers(self, root: int) -> None:
         if (buffers := self._buffers()) or self._module is not None:

@@ -32,6 +32,11 @@ def partition(
     return parts
 
 
+def job_ranks(comm: Communicator, ranks: Iterable[int]) -> list[int]:
+    """What errors call these ranks. A job that survives losses never renumbers them."""
+    return [rank if comm._lasting else comm._session.numbers[rank] for rank in ranks]
+
+
 def copy_from(root: int, tensors: Sequence[torch.Tensor], comm: Communicator) -> None:
     """Gives `tensors` the values that they have on `root`, in one broadcast."""
     if comm.size == 1:
@@ -52,9 +57,10 @@ def copy_from(root: int, tensors: Sequence[torch.Tensor], comm: Communicator) ->
         return
     packed = comm.broadcast(packed, root)
     if len(packed) != total:
+        root, rank = job_ranks(comm, [root, comm.rank])
         raise MismatchError(
             f"The tensors to level take {total} bytes here, but {len(packed)} on rank {root}",
-            ranks=[root, comm.rank],
+            ranks=[root, rank],
             fix="Keep every buffer the same size on all ranks, or leave out `buffers`.",
         )
     for tensor, view in views(packed):

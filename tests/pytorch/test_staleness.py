@@ -1,18 +1,19 @@
 """The lead, flushes, local steps and memory of WeakOptimizer."""
 
 import time
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 
 import ssp_coll
-from ssp_coll import MismatchError, UsageError
+from ssp_coll import MismatchError, UsageError, WeakAllreduce
 from support.ranks import on_ranks
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed: pip install torch")
 
-from pytorch.replicas import assert_level, descend  # noqa: E402
-from ssp_coll.torch import WeakOptimizer, _bucket, _pace  # noqa: E402
+from pytorch.replicas import assert_level, descend, make_model, train  # noqa: E402
+from ssp_coll.torch import WeakOptimizer, _bucket, _by_bucket, _pace  # noqa: E402
 
 
 def wrapped_weight(dtype=torch.float32, **options):
@@ -185,3 +186,43 @@ def test_compressed_updates_all_count_and_replicas_end_level(comm):
         optimizer.close()
         assert_level(comm, [weight])
         torch.testing.assert_close(weight, first - 3 * gradient, rtol=0, atol=2e-5)
+
+
+@on_ranks(3)
+def test_a_step_by_buckets_is_the_whole_step_in_less_memory(comm):
+    def run(kind, *, whole):
+        model = make_model(0)
+        groups = [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0.02}]
+        plain = kind(groups, 0.01, weight_decay=0.1)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(plain, 0.5)
+        hook_calls = []
+        if whole:
+            plain.register_step_post_hook(lambda *_: hook_calls.append(len(plain.param_groups)))
+        with mock.patch.object(_bucket, "_BUCKET_BYTES", 128):
+            optimizer = WeakOptimizer(plain)
+        lend = mock.patch.object(WeakAllreduce, "buffer", autospec=True, side_effect=buffer)
+        with lend as lent:
+            for step in range(3):
+                train(model, optimizer, comm.rank, [step])
+                schedule.step()
+            optimizer.close()
+        assert (lent.called, hook_calls) == (whole, [2] * 3 * whole)
+        return list(model.parameters()), plain.state_dict()["state"]
+
+    buffer = WeakAllreduce.buffer
+    for kind in _by_bucket._SEPARABLE:
+        torch.testing.assert_close(run(kind, whole=False), run(kind, whole=True), rtol=0, atol=0)
+
+    weights = [torch.zeros(32, requires_grad=True) for _ in range(4)]
+    with mock.patch.object(_bucket, "_BUCKET_BYTES", 128):
+        optimizer = WeakOptimizer(torch.optim.Adam(weights))
+    for weight in weights:
+        weight.grad = torch.ones(32)
+    if comm.rank == 1:
+        weights[1].grad = torch.ones(32).to_sparse()
+    with pytest.raises(RuntimeError, match="sparse") if comm.rank == 1 else nullcontext():
+        optimizer.step()
+    assert len(optimizer.param_groups[0]["params"]) == 4
+    assert [stats.calls for stats in optimizer.stats().values()] == [1] * 4
+    optimizer.close()
+    assert_level(comm, weights)
