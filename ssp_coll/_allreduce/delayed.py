@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,8 +27,12 @@ from ssp_coll._runtime.waiting import wait
 
 class _Turn(Part):
     def _spec(self) -> _engine.Spec:
+        from ssp_coll._plans.streaming import in_flight_bytes
+
         spec = native_spec(self.signature.dtype, self.signature.op, 0, "latest")
         spec.fleeting = True
+        nbytes = math.prod(self.signature.shape) * self._storage.itemsize
+        spec.in_flight = in_flight_bytes(self.algorithm, nbytes, stale=False)
         return spec
 
     def clock(self) -> int:

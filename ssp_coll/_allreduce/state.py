@@ -118,7 +118,13 @@ class AllreduceState(Collective):
 
         stale = signature.staleness > 0 and signature.delivery != "delayed"
         shared_memory = "shm" in session.transport
-        return choose_algorithm(nbytes, session.rank_map, stale=stale, shared_memory=shared_memory)
+        return choose_algorithm(
+            nbytes,
+            session.rank_map,
+            stale=stale,
+            shared_memory=shared_memory,
+            streams=not signature.compression,
+        )
 
     def _program(self) -> list[Segment]:
         from ssp_coll._plans import program

@@ -16,16 +16,23 @@ _STALE_STAR_RANKS = 64
 _LEAST_SLICE_BYTES = 4 << 10  # for a plan that cuts a slice for each rank
 
 
-def choose_algorithm(nbytes: int, rank_map: RankMap, *, stale: bool, shared_memory: bool) -> str:
-    """Picks from what all ranks agree on. `shared_memory`: ranks of one host use `shm`."""
+def choose_algorithm(
+    nbytes: int, rank_map: RankMap, *, stale: bool, shared_memory: bool, streams: bool = True
+) -> str:
+    """Picks from what all ranks agree on. `shared_memory`: ranks of one host use `shm`.
+
+    A name that never `streams` folds a sum of its own for each peer, which only a few can afford.
+    """
     size, hosts = rank_map.size, len(rank_map.ranks_by_host)
     in_place = shared_memory and hosts == 1
     if size <= 2 or (stale and in_place and size <= _STALE_DIRECT_RANKS):
-        return "direct" if nbytes <= LARGE_BYTES else "shard"
+        return "direct" if nbytes <= LARGE_BYTES or not streams else "shard"
     if nbytes <= _ONE_CLOCK_BYTES:
         few = size <= (_DIRECT_SHM_RANKS if in_place else _DIRECT_NETWORK_RANKS)
         cheap = (stale and in_place) or (size - 1) * nbytes <= _DIRECT_BYTES
         return "direct" if few and cheap else "hypercube"
+    if stale and not streams and size > _STALE_DIRECT_RANKS:
+        return "halving_doubling"
     too_fine = size > _STAR_RANKS and nbytes < size * _LEAST_SLICE_BYTES
     if shared_memory and 1 < hosts < size and not too_fine:
         return "hierarchical"

@@ -138,3 +138,11 @@ def test_auto_keeps_one_clock_up_to_64_kib():
 def test_auto_for_large_arrays(hosts, stale, shared_memory, expected):
     choice = choose_algorithm(16 << 20, RankMap(hosts), stale=stale, shared_memory=shared_memory)
     assert choice == expected
+
+
+def test_auto_spares_a_name_that_cannot_stream_a_large_star():
+    def choice(size):
+        hosts = RankMap(tuple(range(size)))
+        return choose_algorithm(16 << 20, hosts, stale=True, shared_memory=True, streams=False)
+
+    assert [choice(size) for size in (2, 8, 16)] == ["direct", "shard", "halving_doubling"]

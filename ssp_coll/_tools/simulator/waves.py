@@ -16,14 +16,14 @@ CACHED = 0.33
 """`scripts/check-simulator` measures it."""
 
 
-class Operands(NamedTuple):
+class Work(NamedTuple):
     """Elements."""
 
     in_call: float
     in_wave: float  # above staleness 0: by whichever thread drives the engine
 
 
-def count_operands(segments: Sequence[Segment], itemsize: int, *, stale: bool) -> Operands:
+def count_operands(segments: Sequence[Segment], itemsize: int, *, stale: bool) -> Work:
     """`segments` are the program that the engine streams."""
     count = sum(segment.count for segment in segments)
     in_rings = count * itemsize <= IN_FLIGHT_BYTES
@@ -35,7 +35,7 @@ def count_operands(segments: Sequence[Segment], itemsize: int, *, stale: bool) -
         else:
             total += segment.count * (1 + children + parents + 2 * CACHED * bool(children))
     # A stale call copies x, and adds it to what the others have sent.
-    return Operands(count * (2 + CACHED), total) if stale else Operands(total, 0)
+    return Work(count * (2 + CACHED), total) if stale else Work(total, 0)
 
 
 def _in_wave(children: int, parents: int, in_rings: bool) -> float:

@@ -66,13 +66,13 @@ const std::byte* StepAllreduce::own_piece(Range range) const {
 size_t StepAllreduce::come_down(Lane& lane) {
   const uint64_t piece = lane.come_down;
   const Range range = range_of(lane, piece);
-  Origin origin;
+  Provenance provenance;
   if (lane.tree.is_root()) {
-    origin = gather_subtree(lane, piece);
+    provenance = gather_subtree(lane, piece);
   } else {
     operands_.clear();
-    if (is_pair_) origin = gather_subtree(lane, piece);
-    merge(origin, lane.inlets.back()[piece].origin);
+    if (is_pair_) provenance = gather_subtree(lane, piece);
+    merge(provenance, lane.inlets.back()[piece].provenance);
     if (const std::byte* value = read(lane, lane.inlets.back(), piece)) {
       // Both of a pair put rank 0 first, so that they get the same bits.
       operands_.insert(rank_ == 0 ? operands_.end() : operands_.begin(), value);
@@ -84,20 +84,20 @@ size_t StepAllreduce::come_down(Lane& lane) {
       arithmetic_->combine(at(offset), operands_, range.count);
       operands_.assign(1, at(offset));
     }
-    for (int child : lane.tree.children) send_piece(lane, child, piece, origin, offset);
+    for (int child : lane.tree.children) send_piece(lane, child, piece, provenance, offset);
     engine_.fabric().flush();  // The children then work while this rank does.
   }
   // Only the first piece waits for whoever is late.
-  if (piece % lane.pieces == 0) note_result(origin.activities, kForever, origin.cause);
-  call_.contributors = origin.contributors;
-  if (call_.out) deliver(range, origin);
+  if (piece % lane.pieces == 0) note_result(provenance.activities, kForever, provenance.cause);
+  call_.contributors = provenance.contributors;
+  if (call_.out) deliver(range, provenance);
   lane.released = ++lane.come_down;
   credit_pair(lane);
   return work_on(range);
 }
 
-void StepAllreduce::deliver(Range range, const Origin& origin) {
-  const bool others_still_call = call_.flush && (origin.activities & kCalling);
+void StepAllreduce::deliver(Range range, const Provenance& provenance) {
+  const bool others_still_call = call_.flush && (provenance.activities & kCalling);
   if (call_.flush && spec_.once) {
     std::byte* undelivered = in_slot(own_slot_, range);
     if (has_undelivered_) operands_.push_back(undelivered);
@@ -105,7 +105,7 @@ void StepAllreduce::deliver(Range range, const Origin& origin) {
   }
   if (others_still_call) return;
   arithmetic_->deliver(call_.out + range.start * user_size_, operands_, range.count,
-                       divisor(origin.contributors));
+                       divisor(provenance.contributors));
 }
 
 uint64_t StepAllreduce::least_clock_heard() const {

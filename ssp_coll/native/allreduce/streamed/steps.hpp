@@ -24,7 +24,7 @@ class StepAllreduce final : public StreamedAllreduce {
   uint64_t end_of_step(const Lane& lane) const { return steps_ * lane.pieces; }
   size_t take_piece(Lane&);
   size_t come_down(Lane&);
-  void deliver(Range, const Origin&);
+  void deliver(Range, const Provenance&);
 
   uint64_t steps_ = 0;
   std::vector<uint64_t> finished_steps_;  // by lane

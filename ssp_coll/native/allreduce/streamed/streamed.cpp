@@ -64,13 +64,13 @@ void StreamedAllreduce::on_value(int peer, const ValueNotice& notice) {
 const std::byte* StreamedAllreduce::read(const Lane& lane, const Inlet& inlet,
                                          uint64_t piece) const {
   const Value& value = inlet[piece];
-  if (value.origin.contributors == 0) return nullptr;
+  if (value.provenance.contributors == 0) return nullptr;
   return value_from(inlet.peer, value.offset, range_of(lane, piece).count * wire_size_);
 }
 
 // The cause is the rank that is furthest behind, and of those the one that was heard last. What was
 // found waiting when this rank came was not late.
-void StreamedAllreduce::merge(Origin& into, const Origin& other) const {
+void StreamedAllreduce::merge(Provenance& into, const Provenance& other) const {
   const bool later =
       other.arrival > into.arrival || (other.arrival == into.arrival && other.cause == rank_);
   if (into.cause < 0 || other.clock < into.clock || (other.clock == into.clock && later)) {
@@ -82,29 +82,30 @@ void StreamedAllreduce::merge(Origin& into, const Origin& other) const {
   into.activities |= other.activities;
 }
 
-StreamedAllreduce::Origin StreamedAllreduce::gather_subtree(const Lane& lane, uint64_t piece) {
-  Origin origin;
+StreamedAllreduce::Provenance StreamedAllreduce::gather_subtree(const Lane& lane, uint64_t piece) {
+  Provenance provenance;
   operands_.clear();
   for (int input : lane.subtree) {
-    const Origin& from = input == kOwn ? own_ : lane.inlets[input][piece].origin;
-    merge(origin, from);
+    const Provenance& from = input == kOwn ? own_ : lane.inlets[input][piece].provenance;
+    merge(provenance, from);
     if (from.contributors == 0) continue;
     operands_.push_back(input == kOwn ? own_piece(range_of(lane, piece))
                                       : read(lane, lane.inlets[input], piece));
   }
-  return origin;
+  return provenance;
 }
 
 void StreamedAllreduce::send_piece(const Lane& lane, int reader, uint64_t piece,
-                                   const Origin& origin, size_t offset) {
-  ValueNotice notice{{0, NoticeKind::data, origin.activities, layout_.down_window > layout_.window},
-                     lane.index,
-                     origin.contributors,
-                     origin.clock,
-                     range_of(lane, piece).count,
-                     origin.cause,
-                     0,
-                     {}};
+                                   const Provenance& provenance, size_t offset) {
+  ValueNotice notice{
+      {0, NoticeKind::data, provenance.activities, layout_.down_window > layout_.window},
+      lane.index,
+      provenance.contributors,
+      provenance.clock,
+      range_of(lane, piece).count,
+      provenance.cause,
+      0,
+      {}};
   // Never urgent: a rank is attentive while it is in a wave, and has no use for a piece before.
   send_value(reader, notice, offset, 0, piece, false);
 }
@@ -144,15 +145,15 @@ size_t StreamedAllreduce::send_up(Lane& lane) {
   }
   ++lane.sent_up;
   const Range range = range_of(lane, piece);
-  const Origin origin = gather_subtree(lane, piece);
+  const Provenance provenance = gather_subtree(lane, piece);
   if (operands_.empty() || !lane.rings.up) {
     const size_t offset = operands_.empty() ? 0 : slot_offset(own_slot_, range);
-    send_piece(lane, lane.tree.parent, piece, origin, offset);
+    send_piece(lane, lane.tree.parent, piece, provenance, offset);
     return 1;
   }
   const size_t offset = layout_.parts[lane.index].scratch[piece % layout_.window];
   arithmetic_->combine(at(offset), operands_, range.count);
-  send_piece(lane, lane.tree.parent, piece, origin, offset);
+  send_piece(lane, lane.tree.parent, piece, provenance, offset);
   return work_on(range);
 }
 

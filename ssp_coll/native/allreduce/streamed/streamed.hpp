@@ -21,7 +21,7 @@ class StreamedAllreduce : public Allreduce {
 
  protected:
   // What a notice says of the ranks behind a piece.
-  struct Origin {
+  struct Provenance {
     uint64_t clock = kForever;  // the least
     uint32_t contributors = 0;  // a piece with none has no payload
     uint8_t activities = 0;
@@ -29,7 +29,7 @@ class StreamedAllreduce : public Allreduce {
     uint64_t arrival = 0;  // Engine::empty_polls when the piece that brought `cause` came
   };
   struct Value {
-    Origin origin;
+    Provenance provenance;
     size_t offset = 0;
   };
   struct Inlet {
@@ -76,10 +76,10 @@ class StreamedAllreduce : public Allreduce {
   size_t down_offset(const Lane&, size_t ring, uint64_t piece) const;
   // Null if the piece has no contributors.
   const std::byte* read(const Lane&, const Inlet&, uint64_t piece) const;
-  void merge(Origin& into, const Origin&) const;
+  void merge(Provenance& into, const Provenance&) const;
   // Makes `operands_` the subtree's values of a piece.
-  Origin gather_subtree(const Lane&, uint64_t piece);
-  void send_piece(const Lane&, int reader, uint64_t piece, const Origin&, size_t offset);
+  Provenance gather_subtree(const Lane&, uint64_t piece);
+  void send_piece(const Lane&, int reader, uint64_t piece, const Provenance&, size_t offset);
   // Returns the bytes that it worked on, or 0 if no piece can go up.
   size_t send_up(Lane&);
   bool can_come_down(const Lane&) const;
@@ -93,7 +93,7 @@ class StreamedAllreduce : public Allreduce {
 
   const bool is_pair_;
   std::vector<Lane> lanes_;
-  Origin own_;  // of this wave
+  Provenance own_;  // of this wave
   int own_slot_ = -1;
 
  private:

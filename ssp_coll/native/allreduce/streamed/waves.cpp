@@ -21,7 +21,7 @@ const std::byte* skip(const std::byte* value, size_t bytes) {
 WaveAllreduce::WaveAllreduce(Group& group, Identity identity, const Blueprint& blueprint)
     : StreamedAllreduce(group, std::move(identity), blueprint) {
   for (const Lane& lane : lanes_) {
-    outlets_.push_back({std::vector<Piece>(lane.pieces), lane.pieces, lane.pieces});
+    outlets_.push_back({std::vector<Heard>(lane.pieces), lane.pieces, lane.pieces});
   }
 }
 
@@ -84,7 +84,7 @@ size_t WaveAllreduce::step(size_t segment) {
 }
 
 size_t WaveAllreduce::take_piece(Lane& lane, Outlet& outlet) {
-  Piece& piece = outlet.pieces[outlet.taken];
+  Heard& piece = outlet.pieces[outlet.taken];
   const Range range = range_of(lane, outlet.taken);
   const std::byte* x = call_.x + range.start * user_size_;
   std::byte* next = in_slot(next_slot_, range);
@@ -116,11 +116,11 @@ size_t WaveAllreduce::take_piece(Lane& lane, Outlet& outlet) {
 
 bool WaveAllreduce::can_deliver(const Outlet& outlet) const {
   if (call_.flush) return level_ == kForever;
-  return outlet.pieces[outlet.delivered].origin.clock >= needed_clock();
+  return outlet.pieces[outlet.delivered].provenance.clock >= needed_clock();
 }
 
 size_t WaveAllreduce::deliver_piece(Lane& lane, Outlet& outlet, const std::byte* own, bool waited) {
-  Piece& piece = outlet.pieces[outlet.delivered];
+  Heard& piece = outlet.pieces[outlet.delivered];
   const Range range = range_of(lane, outlet.delivered);
   if (call_.out) {
     operands_.clear();
@@ -128,14 +128,14 @@ size_t WaveAllreduce::deliver_piece(Lane& lane, Outlet& outlet, const std::byte*
     if (piece.gathered) operands_.push_back(in_slot(kOthersSlot, range));
     if (piece.held) operands_.push_back(piece.held);
     arithmetic_->deliver(call_.out + range.start * user_size_, operands_, range.count,
-                         divisor(piece.origin.contributors + (own != nullptr)));
+                         divisor(piece.provenance.contributors + (own != nullptr)));
   }
   if (spec_.once) piece.gathered = false;
   // With `latest` it has to stand.
   if (piece.held && !spec_.once) set_aside(lane, outlet.delivered);
   if (piece.held) release(lane, piece);
-  note_result(piece.origin.activities | call_.activity, piece.origin.clock,
-              waited && outlet.delivered == 0 ? piece.origin.cause : rank_);
+  note_result(piece.provenance.activities | call_.activity, piece.provenance.clock,
+              waited && outlet.delivered == 0 ? piece.provenance.cause : rank_);
   if (++outlet.delivered == lane.pieces) segment_finished();
   return work_on(range);
 }
@@ -169,10 +169,10 @@ size_t WaveAllreduce::move_wave(Lane& lane) {
 
 size_t WaveAllreduce::come_down(Lane& lane) {
   const uint64_t number = lane.come_down++;
-  Piece& piece = outlets_[lane.index].pieces[number % lane.pieces];
-  piece.origin = {};
-  for (const Inlet& inlet : lane.inlets) merge(piece.origin, inlet[number].origin);
-  wave_level_ = std::min(wave_level_, piece.origin.clock);
+  Heard& piece = outlets_[lane.index].pieces[number % lane.pieces];
+  piece.provenance = {};
+  for (const Inlet& inlet : lane.inlets) merge(piece.provenance, inlet[number].provenance);
+  wave_level_ = std::min(wave_level_, piece.provenance.clock);
   if (!spec_.once) piece.gathered = false;
   if (lane.tree.children.empty()) {
     if (!lane.tree.is_root()) piece.held = read(lane, lane.inlets.back(), number);
@@ -185,7 +185,7 @@ size_t WaveAllreduce::come_down(Lane& lane) {
 }
 
 // Each child gets all sides but its own, and kOthersSlot all but this rank's.
-void WaveAllreduce::serve_children(Lane& lane, uint64_t number, Piece& piece) {
+void WaveAllreduce::serve_children(Lane& lane, uint64_t number, Heard& piece) {
   const size_t children = lane.tree.children.size(), count = range_of(lane, number).count;
   sides_.clear();
   for (const Inlet& inlet : lane.inlets) sides_.push_back(read(lane, inlet, number));
@@ -196,24 +196,24 @@ void WaveAllreduce::serve_children(Lane& lane, uint64_t number, Piece& piece) {
   for (size_t first = 0; first < count; first += tile) {
     fold_sides(lane, number, first, std::min(tile, count - first), piece);
   }
-  piece.gathered |= piece.origin.contributors > 0;
+  piece.gathered |= piece.provenance.contributors > 0;
 
-  origins_.assign(1, own_);
-  if (!lane.tree.is_root()) merge(origins_[0], lane.inlets.back()[number].origin);
+  provenances_.assign(1, own_);
+  if (!lane.tree.is_root()) merge(provenances_[0], lane.inlets.back()[number].provenance);
   for (size_t child = 1; child < children; ++child) {
-    origins_.push_back(origins_.back());
-    merge(origins_.back(), lane.inlets[child - 1][number].origin);
+    provenances_.push_back(provenances_.back());
+    merge(provenances_.back(), lane.inlets[child - 1][number].provenance);
   }
   for (size_t child = children; child-- > 1;) {
     if (child == children - 1) {
-      origins_.push_back(lane.inlets[child][number].origin);
+      provenances_.push_back(lane.inlets[child][number].provenance);
     } else {
-      merge(origins_.back(), lane.inlets[child][number].origin);
+      merge(provenances_.back(), lane.inlets[child][number].provenance);
     }
-    merge(origins_[child - 1], origins_.back());
+    merge(provenances_[child - 1], provenances_.back());
   }
   for (size_t child = 0; child < children; ++child) {
-    send_piece(lane, lane.inlets[child].peer, number, origins_[child],
+    send_piece(lane, lane.inlets[child].peer, number, provenances_[child],
                down_offset(lane, child, number));
   }
 }
@@ -221,7 +221,7 @@ void WaveAllreduce::serve_children(Lane& lane, uint64_t number, Piece& piece) {
 // A pass forwards gives each child the sides before it, and one backwards adds those after it. That
 // takes three folds for each child, where a sum of its own would take as many as there are sides.
 void WaveAllreduce::fold_sides(const Lane& lane, uint64_t number, size_t first, size_t count,
-                               const Piece& piece) {
+                               const Heard& piece) {
   const size_t children = lane.tree.children.size(), skipped = first * wire_size_;
   const Range range{range_of(lane, number).start + first, count};
   auto side = [&](size_t index) { return skip(sides_[index], skipped); };
@@ -258,7 +258,7 @@ const std::byte* WaveAllreduce::fold(std::byte* target,
 
 // Moves a piece from where it arrived into kOthersSlot.
 size_t WaveAllreduce::set_aside(Lane& lane, uint64_t number) {
-  Piece& piece = outlets_[lane.index].pieces[number % lane.pieces];
+  Heard& piece = outlets_[lane.index].pieces[number % lane.pieces];
   const Range range = range_of(lane, number);
   std::byte* others = in_slot(kOthersSlot, range);
   if (piece.gathered || widens()) {
@@ -271,9 +271,9 @@ size_t WaveAllreduce::set_aside(Lane& lane, uint64_t number) {
   return work_on(range);
 }
 
-void WaveAllreduce::release(Lane& lane, Piece& piece) {
+void WaveAllreduce::release(Lane& lane, Heard& piece) {
   piece.held = nullptr;
-  const std::vector<Piece>& pieces = outlets_[lane.index].pieces;
+  const std::vector<Heard>& pieces = outlets_[lane.index].pieces;
   while (lane.released < lane.come_down && !pieces[lane.released % lane.pieces].held) {
     ++lane.released;
   }

@@ -23,14 +23,14 @@ class WaveAllreduce final : public StreamedAllreduce {
   static constexpr int kOthersSlot = 0;
 
   // What the other ranks have sent for one piece of the array.
-  struct Piece {
-    Origin origin = {0};
+  struct Heard {
+    Provenance provenance = {0};
     bool gathered = false;            // some of it is in kOthersSlot
     const std::byte* held = nullptr;  // the newest, if that still lies where it arrived
   };
   // A lane's part in the results.
   struct Outlet {
-    std::vector<Piece> pieces;
+    std::vector<Heard> pieces;
     size_t taken;  // in this call
     size_t delivered;
   };
@@ -54,12 +54,12 @@ class WaveAllreduce final : public StreamedAllreduce {
   void enter_wave();
   size_t move_wave(Lane&);
   size_t come_down(Lane&);
-  void serve_children(Lane&, uint64_t piece, Piece&);
-  void fold_sides(const Lane&, uint64_t piece, size_t first, size_t count, const Piece&);
+  void serve_children(Lane&, uint64_t piece, Heard&);
+  void fold_sides(const Lane&, uint64_t piece, size_t first, size_t count, const Heard&);
   // Folds the terms that are not null. Returns `target`, or null if there are none.
   const std::byte* fold(std::byte* target, std::initializer_list<const std::byte*>, size_t count);
   size_t set_aside(Lane&, uint64_t piece);
-  void release(Lane&, Piece&);
+  void release(Lane&, Heard&);
 
   std::vector<Outlet> outlets_;
   int next_slot_ = -1;  // for the next wave: what has not been sent (`once`), or the newest
@@ -71,7 +71,7 @@ class WaveAllreduce final : public StreamedAllreduce {
   uint64_t wave_level_ = 0;  // as far as this wave has shown it
   size_t lanes_in_wave_ = 0;
   std::vector<const std::byte*> sides_;
-  std::vector<Origin> origins_;
+  std::vector<Provenance> provenances_;
 };
 
 }  // namespace ssp
