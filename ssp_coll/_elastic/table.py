@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 _RETRY_SECONDS = 0.1
+_MOST_RETAKES = 8  # More would hide a real deadlock.
 
 
 class _Ranks:
@@ -73,7 +74,7 @@ class LastingTable(Lasting):
         self._takes_part = self._wanted = False
         self._lost: list[int] = []
         """The holders of rows that are gone."""
-        self._round = self._clock = self._calls = 0
+        self._round = self._clock = self._calls = self._retakes = 0
         self._flushing = False
         self._purpose = "flush"
         """Of the last flush, if no ordinary call has come since."""
@@ -195,6 +196,30 @@ class LastingTable(Lasting):
         closed = live and live.copies[0].channel.state() is _engine.ChannelState.closed
         return bool(self.released and closed and not self.job.changing)
 
+    def fall_into_step(self, awaited: Collection[str | None]) -> bool:
+        """For a replacement in a deadlock, in which peers wait for the keys `awaited`.
+
+        It took the others' clock at some point of their step, and may be behind or ahead. Either
+        way it takes their clock anew. Returns whether that may help.
+        """
+        if not (live := self._live) or self._is_resting() or self._retakes >= _MOST_RETAKES:
+            return False
+        if self.lock.acquire(blocking=False):
+            try:
+                if live.copies[0].key not in awaited and live.copies[-1].key not in awaited:
+                    return False
+                self._takes_part = False  # Until its next call.
+                live.release(keep_rows=True)
+            finally:
+                self.lock.release()
+        elif self.epoch and not self._flushing:
+            self._wanted = True
+            self.job.membership.wish(self.epoch.call, gentle=True)
+        else:
+            return False
+        self._retakes += 1
+        return True
+
     def report(self) -> Any:
         if live := self._live:
             self._earlier, self._live = self._with_stats_of(live), None
@@ -222,18 +247,19 @@ class LastingTable(Lasting):
 
     def level(self, epoch: Epoch, reports: Reports) -> None:
         if not any(said["in use"] for said in reports.values()):
+            self._keep_only(0)
             return self.group.forget(self)
         newest = max(reports.values(), key=lambda said: said["whole"])
         if lost := max(said["lost"] for said in reports.values()):
             return self._lose(lost)
         if not (number := newest["whole"]):
-            return self._built.clear()  # It is still being made.
+            return self._keep_only(0)  # It is still being made.
         consumed = {rank: dict(said["consumed"]).get(number) for rank, said in reports.items()}
         salvage = Salvage(newest["orders"], {rank: c for rank, c in consumed.items() if c})
         if salvage.missing:
             return self._lose(salvage.missing)
+        self._keep_only(number)
         old = self._built.get(number)
-        self._built, self._whole = ({number: old}, number) if old else ({}, 0)
         behind = self._take_position(reports)
 
         holders = [rank for rank in self.group.ranks if rank in epoch.members]
@@ -244,7 +270,7 @@ class LastingTable(Lasting):
         self._built[epoch.number] = new
         leavers = [rank for rank in holders if rank in epoch.leaving]
         table_move.rebuild(epoch, salvage, old, new, leavers, self.form, self._opener(epoch, new))
-        self._built, self._whole = {epoch.number: new}, epoch.number
+        self._keep_only(epoch.number)
         self.rebuilds = (self.rebuilds or 0) + 1
         if self._is_resting():
             return new.release(keep_rows=not self.released)
@@ -341,21 +367,26 @@ class LastingTable(Lasting):
         clocks = [
             said["position"][1] if said["position"][0] == round_ else 0
             for said in reports.values()
-            if said["takes part"]
+            if said["takes part"] and not said["wanted"]
         ]
         # A checkpoint's flushes would take a newcomer's for their own.
         if reports.get(self.job.rank, {}).get("wanted") and not any(
             said["in checkpoint"] and said["takes part"] for said in reports.values()
         ):
-            # One that lagged could hold up a rank that it waits for in another name.
-            self._clock, self._takes_part, self._wanted = max(clocks, default=0), True, False
-        return self._clock - min(clocks, default=self._clock)
+            self._clock, self._takes_part, self._wanted = min(clocks, default=0), True, False
+        return max(self._clock - min(clocks, default=self._clock), 0)
+
+    def _keep_only(self, whole: int) -> None:
+        for number in self._built.keys() - {whole}:
+            self._built.pop(number).discard()
+        self._whole = whole if self._built else 0
 
     def _end_round(self, round_: int, said: dict[int, Any]) -> None:
         self._round, self._clock, self._flushing, self._said = round_, 0, False, said
 
     def _lose(self, holders: list[int]) -> None:
-        self._lost, self._built, self._whole = holders, {}, 0
+        self._lost = holders
+        self._keep_only(0)
         message = f"Table {self.label} has lost the rows that {list_ranks(holders)} held"
         if self.replicas > 1:
             message += ", since there was no time to copy them between the losses"

@@ -67,7 +67,8 @@ class Steps:
             for rank in sorted(self._in_first_step.intersection(_expand(tasks))):
                 self._in_first_step.remove(rank)
                 self._nodes[rank] = node
-                self._note_failure(rank, *_ending(cause))
+                was_ended = bool(self.first and self.first.terminated)
+                self._note_failure(rank, *_ending(cause), was_ended=was_ended)
         self.warden.look()
 
     def on_exit(self, child: Child) -> None:
@@ -81,7 +82,7 @@ class Steps:
         what, _ = _ending(cause or f"Exited with exit code {status}")
         self._note_failure(child.rank, what, status, was_ended=child.killed or child.terminated)
 
-    def _note_failure(self, rank: int, what: str, status: int, *, was_ended: bool = False) -> None:
+    def _note_failure(self, rank: int, what: str, status: int, *, was_ended: bool) -> None:
         words = self._output.last_words[rank]
         if words.exception and status < 128:
             what += f": {words.exception}"

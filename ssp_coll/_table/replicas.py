@@ -168,6 +168,13 @@ class Replicas:
             if not keep_rows:
                 copy.kept_shard = None
 
+    def discard(self) -> None:
+        """Frees the rows now. The copies are in cycles, which may not be collected for long."""
+        for copy in self.copies:
+            copy.stop_calls()
+            copy.kept_shard, copy.leftovers = None, _engine.Leftovers()
+            copy.channel.keep_leftovers(copy.leftovers)
+
     def salvage(self) -> list[list[int]] | None:
         """After a failure: how many messages each copy has of each rank. None if it is gone."""
         for copy in self.copies:

@@ -46,6 +46,8 @@ class Job:
 
     def __init__(self, setting, seed, folder):
         self.setting, self.random, self.folder = setting, random.Random(seed), Path(folder)
+        self.meeting_place = JobFolder(self.folder / "job")
+        self.meeting_place.prepare()
         self.board = Board(setting.ranks)
         self.processes = {}
         self.losses = []
@@ -144,7 +146,7 @@ class Job:
     def _replace(self, rank, kind):
         self._bury(rank, kind)
         # What ssp-run does for a rank that had not yet said where it listens.
-        JobFolder(self.folder / "job").note_exit(rank, "was killed")
+        self.meeting_place.note_exit(rank, "was killed")
         time.sleep(self.random.uniform(0, 0.2))
         self._start(rank)
 
@@ -225,8 +227,13 @@ class Job:
             os.kill(self.processes[rank].pid, signal.SIGUSR2)
         time.sleep(1)
         outputs = sorted(self.folder.glob("output-*"))
-        tails = "".join(f"--- {path.name}\n{path.read_text()[-4000:]}" for path in outputs)
+        tails = "".join(f"--- {path.name}\n{_brief(path.read_text())}" for path in outputs)
         return f"{self.setting}, after {dict(self.faults)}, losses {self.losses}\n{tails}"
+
+
+def _brief(output):
+    """Without the frames of the standard library, and of the driver that a rank was forked from."""
+    return re.sub(r'  File ".*(/lib/python3|/chaos\.py|frozen).*\n', "", output)[-4000:]
 
 
 def run_job(setting, seed, kinds):

@@ -21,6 +21,8 @@ from typing import NamedTuple
 import numpy as np
 
 import ssp_coll
+import ssp_coll._api.lasting
+import ssp_coll._elastic.joining  # Imported here once, and not by every fork.
 
 MOST_STEPS = 4096
 ROUND_STEPS = 12

@@ -1,8 +1,10 @@
 """Tables in a job that loses ranks. Column r counts rank r's increments."""
 
+import gc
 import os
 import signal
 import threading
+import time
 import warnings
 
 import numpy as np
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 import ssp_coll
 from ssp_coll._table import file
 from ssp_coll._table.replicas import place_copies
+from ssp_coll._table.shard import Shard
 from support.ranks import Job
 
 ROWS, RANKS = 30_000, 5
@@ -21,6 +24,7 @@ tables, added = {}, {}
 
 def make(comm, name, replicas):
     warnings.simplefilter("ignore", ssp_coll.RankLostWarning)
+    gc.disable()  # Earlier epochs' shards must go without it.
 
     def init(ids):  # Another call would give other values.
         return np.pad(np.random.default_rng().integers(1000, size=(len(ids), 1)), [(0, 0), (5, 0)])
@@ -59,6 +63,23 @@ def add(comm, name, goes=None, leaves=False):
     return read(comm, name)
 
 
+def add_unconfirmed(comm, name):
+    """The owners have nothing to say while the others stand still, so they confirm nothing."""
+    delta = np.eye(RANKS + 1, dtype=np.int64)[comm.rank]
+    tables[name].inc(range(20), np.tile(delta, (20, 1)))
+    tables[name].clock()
+    added[name][:20] += 1
+
+
+def read_without(comm, name, victim):
+    if comm.rank == victim:
+        time.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGKILL)
+    while victim in comm.alive:
+        time.sleep(0.01)
+    return read(comm, name)
+
+
 def save_and_load(comm, name, path):
     """The rank that does the file's work dies as it is about to."""
     if comm.rank == comm.alive[0]:
@@ -67,6 +88,10 @@ def save_and_load(comm, name, path):
     tables[name].inc(range(ROWS), np.ones((ROWS, RANKS + 1), np.int64))
     tables[name].load(path)
     return read(comm, name)
+
+
+def count_shards(comm):
+    return sum(isinstance(each, Shard) for each in gc.get_objects())
 
 
 def close(comm, name):
@@ -104,10 +129,12 @@ def test_no_row_and_no_survivors_increment_is_lost(transport, tmp_path, monkeypa
             assert isinstance(outcome.error, ssp_coll.PeerLostError)
             assert (outcome.error.code, outcome.error.ranks) == ("E204", (3,))
         job.run(close, "one", ranks=alive)
+        assert job.run(count_shards, ranks=alive) == [2] * len(alive)
 
         job.run(close, "two", ranks=alive)
         first["two"] = job.run(make, "two", 2, ranks=alive)[0][0][:, -1]
-        before = lose(1, add, "two", 1)
+        job.run(add_unconfirmed, "two", ranks=[4])
+        before = lose(1, read_without, "two", 1)
         assert (lose(0, save_and_load, "two", tmp_path / "saved") == before).all()
 
 
