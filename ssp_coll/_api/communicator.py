@@ -132,8 +132,10 @@ class Communicator:
     def close(self) -> None:
         """Ends this rank here and in the groups split from here, and serves until all have ended.
 
+        A group's `close` does not wait.
+
         Raises:
-            SspError: A rank failed meanwhile, or in a group, the wait can never end.
+            SspError: A rank failed meanwhile.
         """
         self._close("")
 

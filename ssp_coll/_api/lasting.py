@@ -117,16 +117,10 @@ class LastingCommunicator(Communicator):
                 job.close(failure)
             else:
                 group.end()
-                for each in group.family():
-                    each.await_ends()
         finally:
             self._forget(job.world if failure else group)
             if job.litter and job.membership.is_over_for_all():
                 shutil.rmtree(job.litter.path, ignore_errors=True)
-
-    def _end(self) -> None:
-        self._lasting.end()
-        self._forget(self._lasting)
 
     def _counters(self) -> dict[str, int]:
         return self._job.pause().root.driver.counters()

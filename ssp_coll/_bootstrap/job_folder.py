@@ -1,7 +1,7 @@
 """The private folder in which the ranks of a job with `min_size` say where they listen.
 
 secret        the job's, unless SSP_SECRET gives it
-RANK.json     the card of the process that holds the rank, or why its first one has exited
+RANK.json     the contact of the process that holds the rank, or why its first one has exited
 state.json    who is alive and who was lost, for the launcher
 """
 
@@ -39,23 +39,23 @@ class JobFolder:
         with self._usable():
             return (self.path / "secret").read_text().strip()
 
-    def claim(self, rank: int, card: dict[str, Any]) -> bool:
-        """Whether this process is the first to hold the rank. If so, its card is published."""
-        return self._create(f"{rank}.json", _encode(card))
+    def claim(self, rank: int, contact: dict[str, Any]) -> bool:
+        """Whether this process is the first to hold the rank. If so, its contact is published."""
+        return self._create(f"{rank}.json", _encode(contact))
 
-    def publish(self, rank: int, card: dict[str, Any]) -> None:
-        self._replace(f"{rank}.json", card)
+    def publish(self, rank: int, contact: dict[str, Any]) -> None:
+        self._replace(f"{rank}.json", contact)
 
     def note_exit(self, rank: int, reason: str) -> None:
         """Keeps the others from waiting for a rank that has exited before it reached init()."""
         self.claim(rank, {"exited": reason})
 
-    def cards(self, ranks: set[int]) -> dict[int, dict[str, Any]]:
+    def contacts(self, ranks: set[int]) -> dict[int, dict[str, Any]]:
         # Listing the folder makes NFS forget that a file was missing.
         with suppress(OSError):
             names = {path.name for path in self.path.iterdir()}
             found = {rank: self._read(f"{rank}.json") for rank in ranks if f"{rank}.json" in names}
-            return {rank: card for rank, card in found.items() if card}
+            return {rank: contact for rank, contact in found.items() if contact}
         return {}
 
     def state(self) -> dict[str, Any] | None:

@@ -21,7 +21,7 @@ from ssp_coll._runtime.session import Session
 from ssp_coll._runtime.stats import Stats
 
 if TYPE_CHECKING:
-    from ssp_coll._elastic.allreduce import LastingAllreduce, Operation
+    from ssp_coll._elastic.calls import AllreduceCalls, Operation
 
 _SUMS = ("blocked_seconds", "bytes_sent", "bytes_received", "copies")
 
@@ -29,7 +29,7 @@ _SUMS = ("blocked_seconds", "bytes_sent", "bytes_received", "copies")
 class EpochState(AllreduceState):
     """It works on plain arrays on the host, and leaves all else to its owner."""
 
-    def __init__(self, owner: LastingAllreduce, session: Session, **context: Any) -> None:
+    def __init__(self, owner: AllreduceCalls, session: Session, **context: Any) -> None:
         self.owner = owner
         builtin = is_builtin(owner.key)
         context["form"] = owner.form.form
@@ -82,7 +82,7 @@ class EpochState(AllreduceState):
 class LastingRequest(Request):
     _operation: Operation | None = None
 
-    def __init__(self, owner: LastingAllreduce, operation: Operation) -> None:
+    def __init__(self, owner: AllreduceCalls, operation: Operation) -> None:
         self._owner, self._operation = owner, operation
 
     @timed

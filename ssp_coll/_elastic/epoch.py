@@ -15,7 +15,7 @@ from ssp_coll._allreduce.broadcast import Broadcaster
 from ssp_coll._arrays.views import Array
 from ssp_coll._bootstrap.rendezvous import Contact, Rendezvous
 from ssp_coll._common.settings import Settings
-from ssp_coll._elastic.membership import Call
+from ssp_coll._elastic.membership import Proposal
 from ssp_coll._errors import PeerLostError
 from ssp_coll._runtime import shutdown
 from ssp_coll._runtime.session import Session
@@ -55,14 +55,14 @@ class Epoch:
     def __init__(
         self,
         number: int,
-        call: Call,
+        proposal: Proposal,
         rendezvous: Rendezvous,
         settings: Settings,
         transport: str,
         timeout: float,
     ) -> None:
-        self.number, self.call = number, call
-        self.members = [rank for rank, _ in call.members]
+        self.number, self.proposal = number, proposal
+        self.members = [rank for rank, _ in proposal.members]
         self.rank = self.members[rendezvous.rank]
         self.arrived: set[int] = set()
         """All members but the replacements that have not yet begun to take part."""
@@ -72,8 +72,7 @@ class Epoch:
             self.root = Session(job, settings, transport, timeout, builtins.join_as_ended_rank)
         finally:
             job.close()
-        self.root.numbers = self.members
-        self.root.prints_state = False
+        self.root.serve_as_epoch(self.members)
         self._sessions: dict[tuple[str, tuple[int, ...]], Session] = {}
         self._broadcasters: dict[Session, Broadcaster] = {}
         self._lock = threading.RLock()

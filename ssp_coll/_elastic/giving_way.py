@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from ssp_coll import _engine
 from ssp_coll._common.log import log
 from ssp_coll._elastic.allreduce import LastingAllreduce
 from ssp_coll._runtime.blocked import read_note
-from ssp_coll._runtime.diagnosis import RankState, Survey, find_stuck_waits
+from ssp_coll._runtime.diagnosis import RankState, Survey, Wait, find_stuck_waits
 from ssp_coll._runtime.session import Session
 
 if TYPE_CHECKING:
@@ -31,22 +32,24 @@ class WayGiver:
     def renew(self) -> None:
         self._given = Counter()
 
-    def look(self, root: Session) -> bool:
-        """Gives way if it must. Returns False if this rank is stuck all the same."""
+    def look(self, root: Session) -> None:
+        """Gives way if it must. If it cannot, it lets the ranks find their deadlock."""
+        keeper, driver = self._job.keeper, root.driver
         blocked, waits = root.blocked_threads.program_waits()
-        asked, self._asked = self._asked, None
         if not (blocked and waits):
-            return True
-        driver = root.driver
-        answers = driver.reports()
-        if not asked or asked[0] is not root:
+            self._asked, keeper.may_break_deadlocks = None, True
+        elif not self._asked or self._asked[0] is not root:
             self._asked = root, driver.query()
-            return True
-        if any(answers.get(peer, (0,))[0] < asked[1] for peer in root.peers):
-            self._asked = asked
-            return True
+        else:
+            answers = driver.reports()
+            if all(answers.get(peer, (0,))[0] >= self._asked[1] for peer in root.peers):
+                self._asked, keeper.may_break_deadlocks = None, self._unstick(root, waits)
+
+    def _unstick(self, root: Session, waits: list[Wait]) -> bool:
+        """False if this rank is stuck for good."""
+        driver = root.driver
         states = {root.rank: RankState(driver.positions(), waits, True)}
-        for peer, (_, note, positions) in answers.items():
+        for peer, (_, note, positions) in driver.reports().items():
             all_blocked, theirs = read_note(note)
             states[peer] = RankState(positions, theirs, all_blocked)
         survey = Survey(states)
@@ -57,8 +60,19 @@ class WayGiver:
             survey.awaited(peer, wait).get(root.rank)
             for peer in stuck - {root.rank}
             for wait in states[peer].waits
+            if all(need[2] != _engine.FOREVER for need in wait.needs)  # No call ends a flush.
         }
-        return any(self._give_way(name) for name in self._names() if _key(name) in awaited)
+        names = {_key(name): name for name in self._names()}
+        if unknown := {key for key in awaited - names.keys() if key and not self._given[key]}:
+            self._given.update(unknown)
+            return self._learn_names()
+        return any(self._give_way(name) for key, name in names.items() if key in awaited)
+
+    def _learn_names(self) -> bool:
+        """The peers wait in a first use. A change of epoch opens that name here too."""
+        assert self._job.epoch
+        self._job.ask_for_change(self._job.epoch)
+        return True
 
     def _names(self) -> list[LastingAllreduce]:
         return [

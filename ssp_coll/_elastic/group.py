@@ -15,14 +15,13 @@ from ssp_coll import _engine
 from ssp_coll._allreduce.signature import Signature
 from ssp_coll._arrays import views
 from ssp_coll._elastic.allreduce import LastingAllreduce, read_signature
+from ssp_coll._elastic.calls import AllreduceCalls
 from ssp_coll._elastic.channel import EpochState
 from ssp_coll._elastic.epoch import Epoch
 from ssp_coll._elastic.lasting import Lasting, Reports
 from ssp_coll._errors import PeerLostError, SspError, UsageError
-from ssp_coll._runtime.condition import Condition
 from ssp_coll._runtime.names import is_builtin, name_of
 from ssp_coll._runtime.session import FlushListener, Session
-from ssp_coll._runtime.waiting import wait
 
 if TYPE_CHECKING:
     from ssp_coll._elastic.job import LastingJob
@@ -97,7 +96,7 @@ class LastingGroup:
     def session(self, epoch: Epoch) -> Session:
         """Where names are used for the first time. This rank must have arrived."""
         session = epoch.session_of(self._arrived(epoch), self.tag)
-        session.adopter = partial(self._adopt, epoch)
+        session.adopt_with(partial(self._adopt, epoch))
         for name, releases in list(self._releases.items()):
             session.names.skip_to(name, releases)
         return session
@@ -120,7 +119,7 @@ class LastingGroup:
         assert isinstance(found, LastingAllreduce)
         return found
 
-    def take_part(self, names: Sequence[LastingAllreduce] = ()) -> None:
+    def take_part(self, names: Sequence[AllreduceCalls] = ()) -> None:
         """Brings a replacement into `names` at one moment. It also arrives, if it has not."""
         job, wanted = self.job, list(names)
         if not job.arrived:
@@ -137,7 +136,7 @@ class LastingGroup:
                 name.check_usable()
 
     @contextmanager
-    def turn_of(self, name: LastingAllreduce) -> Iterator[None]:
+    def turn_of(self, name: AllreduceCalls) -> Iterator[None]:
         """Inside, the name is idle in a running epoch."""
         while True:
             name.check_idle()
@@ -170,15 +169,6 @@ class LastingGroup:
         for name in [] if was_closed else list(self.names.values()):
             name.stop_calls()
 
-    def await_ends(self) -> None:
-        """Returns once the group's living ranks have all ended in it."""
-        while self.job.arrived:
-            epoch = self.job.pause()
-            try:
-                return wait(epoch.root, _AllEnded(epoch.end_in(self.tag)))
-            except SspError as error:
-                self.job.outlast(epoch, error)
-
     def report(self) -> Any:
         with self.lock:
             names = list(self.names.values())
@@ -198,7 +188,7 @@ class LastingGroup:
     def level(self, epoch: Epoch, reports: Reports) -> None:
         self.most_flush_alls = max(report["flush_alls"] for report in reports.values())
         others = [reports[rank] for rank in epoch.arrived & reports.keys() if rank != epoch.rank]
-        if self.job.is_new and others:
+        if others and self.job.is_outside:
             self._learn_history(others)
         for key in sorted({key for report in reports.values() for key in report["names"]}):
             entries = {r: said["names"][key] for r, said in reports.items() if key in said["names"]}
@@ -227,7 +217,12 @@ class LastingGroup:
         self.splits = max((report["splits"] for report in reports), key=len)
         self.flush_alls = self.most_flush_alls
         for name in reports[0]["releases"]:
-            self._releases[name] = min(report["releases"].get(name, 0) for report in reports)
+            releases = min(report["releases"].get(name, 0) for report in reports)
+            held = self.get(name)
+            if releases > self._releases[name] and not getattr(held, "claimed", False):
+                self._releases[name] = releases
+                if held:
+                    held.released = True
 
     def _arrived(self, epoch: Epoch) -> list[int]:
         return [rank for rank in self.ranks if rank in epoch.arrived]
@@ -259,18 +254,6 @@ class LastingGroup:
         if not state:
             raise PeerLostError("The epoch is over")
         return state
-
-
-class _AllEnded(Condition):
-    def __init__(self, sessions: list[Session]) -> None:
-        super().__init__("close() of a group")
-        self._sessions = sessions
-
-    def awaited_ranks(self) -> set[int]:
-        return {r for each in self._sessions for r in each.in_job(each.peers - each.driver.ended())}
-
-    def reached(self) -> bool:
-        return not self.awaited_ranks()
 
 
 def _uses(key: str) -> int:

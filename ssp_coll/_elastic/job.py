@@ -17,6 +17,7 @@ from typing import Any
 from ssp_coll._bootstrap import network
 from ssp_coll._bootstrap.job_folder import JobFolder
 from ssp_coll._bootstrap.rendezvous import Contact
+from ssp_coll._common.clock import AwakeClock
 from ssp_coll._common.log import log
 from ssp_coll._common.settings import Settings
 from ssp_coll._elastic import legacy, table  # noqa: F401  A replacement meets every kind of name.
@@ -25,8 +26,8 @@ from ssp_coll._elastic.epoch import Epoch, EpochRendezvous
 from ssp_coll._elastic.giving_way import TICK_SECONDS, WayGiver
 from ssp_coll._elastic.group import LastingGroup
 from ssp_coll._elastic.lasting import Reports
-from ssp_coll._elastic.membership import Call, Cancelled, Membership, describe_loss
-from ssp_coll._elastic.roster import Standing
+from ssp_coll._elastic.member_list import Standing
+from ssp_coll._elastic.membership import Cancelled, Membership, Proposal, describe_loss
 from ssp_coll._errors import (
     CollectiveTimeout,
     PeerLostError,
@@ -51,7 +52,7 @@ class LastingJob:
         self, membership: Membership, secret: bytes, settings: Settings, transport: str
     ) -> None:
         self.membership = membership
-        self.rank, self.size = membership.me[0], len(membership.roster.seats)
+        self.rank, self.size = membership.me[0], len(membership.member_list.holders)
         self.min_size = membership.min_size
         self.rejoined = bool(membership.me[1])
         self.arrived = not self.rejoined
@@ -80,12 +81,12 @@ class LastingJob:
         self._last_number = 0
         self._leaving = self._error_raised = False
         self._warnings: list[str] = []
-        self._troubles: list[tuple[Call, float]] = []
+        self._troubles: list[tuple[Proposal, float]] = []
 
     @property
-    def is_new(self) -> bool:
-        """Whether this is a replacement that has not yet seen an epoch run."""
-        return self.rejoined and not self.epoch
+    def is_outside(self) -> bool:
+        """Whether this is a replacement that has not yet arrived in a running epoch."""
+        return self.rejoined and not (self.epoch and self.rank in self.epoch.arrived)
 
     def start(self) -> None:
         """Returns in the first epoch that has this rank."""
@@ -97,7 +98,9 @@ class LastingJob:
         except BaseException:
             self._stop("it failed in init()")
             raise
-        self.hosts = [seat.card and seat.card.host for seat in self.membership.roster.seats]
+        self.hosts = [
+            holder.contact and holder.contact.host for holder in self.membership.member_list.holders
+        ]
         self.transport = epoch.root.transport
         if self.observer:
             self.observer.join(self.rank, self.size, self.transport, replaces=self.rejoined)
@@ -134,13 +137,17 @@ class LastingJob:
         is_loss = isinstance(error, PeerLostError | CollectiveTimeout | TransportError)
         if not (epoch and (is_loss or epoch.root.driver.failure())):
             raise error
-        self._note_trouble(epoch.call, error)
+        self._note_trouble(epoch.proposal, error)
 
     def change(self) -> None:
         """Returns in a new epoch. If nobody is lost meanwhile, nor is any contribution."""
         epoch = self.pause()
-        self.membership.wish(epoch.call, gentle=True)
+        self.ask_for_change(epoch)
         self.pause(after=epoch)
+
+    def ask_for_change(self, epoch: Epoch) -> None:
+        """As `change`, without the wait."""
+        self.membership.wish(epoch.proposal, gentle=True)
 
     def set_timeout(self, seconds: float) -> None:
         self.membership.timeout = seconds
@@ -152,8 +159,10 @@ class LastingJob:
         with self._changed:
             while not self.membership.over:
                 if self.epoch and not self.changing:
-                    self.membership.wish(self.epoch.call, gentle=True)
+                    self.ask_for_change(self.epoch)
                 self._changed.wait(SIGNAL_CHECK_SECONDS)
+        # If the whole job has notice, those that go last find too few ranks to hand over to.
+        self._error_raised |= isinstance(self.membership.error, PeerLostError)
         self._stop("")
 
     def close(self, failure: str) -> None:
@@ -196,49 +205,51 @@ class LastingJob:
         if self._newest:
             self._newest.fail()
 
-    def _note_trouble(self, call: Call, error: SspError) -> None:
+    def _note_trouble(self, proposal: Proposal, error: SspError) -> None:
         membership, now = self.membership, time.monotonic()
         with self._changed:
-            if call != membership.call or any(call == earlier for earlier, _ in self._troubles):
+            if proposal != membership.proposal or any(
+                proposal == earlier for earlier, _ in self._troubles
+            ):
                 return
             log.info("rank %d asks for a new epoch: %s", self.rank, error.message)
             self._troubles = [
                 (earlier, when)
                 for earlier, when in self._troubles
-                if earlier.members == call.members and now - when < 10 * membership.timeout
-            ] + [(call, now)]
+                if earlier.members == proposal.members and now - when < 10 * membership.timeout
+            ] + [(proposal, now)]
             persists = len(self._troubles) > _MOST_FRUITLESS_CHANGES
-            is_running = self.epoch is not None and self.epoch.call == call
-            blamed = [each for each in call.members if each[0] in error.ranks]
+            is_running = self.epoch is not None and self.epoch.proposal == proposal
+            blamed = [each for each in proposal.members if each[0] in error.ranks]
             if is_running and blamed and isinstance(error, CollectiveTimeout):
                 for process in blamed:
                     membership.accuse(process, f"it was stuck. {error.message}")
             elif persists:
                 membership.fail(error)
-            membership.wish(call, gentle=False)
+            membership.wish(proposal, gentle=False)
 
     def _keep(self) -> None:
-        call = None
+        proposal = None
         self.keeper.may_break_deadlocks = self.rejoined
         while not self.membership.over:
-            before = call
-            call = self.membership.next_call(before, TICK_SECONDS if self.rejoined else None)
-            if not call:
+            before = proposal
+            proposal = self.membership.next_proposal(
+                before, TICK_SECONDS if self.rejoined else None
+            )
+            if not proposal:
                 continue
             try:
-                if call != before:
+                if proposal != before:
                     with _promptly():
-                        self._change(call)
+                        self._change(proposal)
                 elif self.epoch and not self.changing:
-                    self.keeper.may_break_deadlocks = self.way_giver.look(self.epoch.root)
+                    self.way_giver.look(self.epoch.root)
             except Cancelled:
                 pass
-            except SspError as error:
-                self._note_trouble(call, error)
-                self.membership.wish(call, gentle=False)
             except Exception as error:
-                log.exception("the keeper has failed")
-                self.membership.fail(SspError(f"Rank {self.rank} failed to recover: {error!r}"))
+                log.debug("a change of epoch has failed", exc_info=True)
+                unforeseen = SspError(f"Rank {self.rank} failed to recover: {error!r}")
+                self._note_trouble(proposal, error if isinstance(error, SspError) else unforeseen)
         self._interrupt()
         if epoch := self._newest:
             if self._settings.trace:
@@ -247,15 +258,15 @@ class LastingJob:
                 write(epoch.root, self._settings.trace)
             epoch.shut()
 
-    def _change(self, call: Call) -> None:
+    def _change(self, proposal: Proposal) -> None:
         began, steps = time.monotonic(), itertools.count()
         was_running = self.epoch is self._newest and not self.changing
         with self._changed:
             self.changing, self.calm = True, False
-        if call.gentle and self._last_number and not was_running:
-            return self.membership.wish(call, gentle=False)
-        if call.gentle:
-            self._drain(call, steps)
+        if proposal.gentle and self._last_number and not was_running:
+            return self.membership.wish(proposal, gentle=False)
+        if proposal.gentle:
+            self._drain(proposal, steps)
         if self._newest:
             self._newest.fail()
         with self.reporting:
@@ -266,13 +277,15 @@ class LastingJob:
             self._newest = None
             old.shut()
 
-        epoch, reports = self._agree(call, next(steps), answer)
+        epoch, reports = self._agree(proposal, next(steps), answer)
         for tag in sorted({tag for report in reports.values() for tag in report}):
             theirs = {rank: report[tag] for rank, report in reports.items() if tag in report}
             if self.rank in (ranks := next(iter(theirs.values()))["ranks"]):
                 self.group(tag, ranks).level(epoch, theirs)
         if epoch.leaving:
-            self.membership.gather(call, next(steps), None)  # Now nobody needs a leaver's state.
+            self.membership.gather(
+                proposal, next(steps), None
+            )  # Now nobody needs a leaver's state.
             if self.rank in epoch.leaving:
                 self.membership.resign(Standing.LEFT, "it has left")
             return None
@@ -290,7 +303,7 @@ class LastingJob:
         with self._changed:
             return self.groups.get(tag) or LastingGroup(self, tag, ranks)
 
-    def _drain(self, call: Call, steps: Iterator[int]) -> None:
+    def _drain(self, proposal: Proposal, steps: Iterator[int]) -> None:
         """Brings every contribution that is still on its way into some rank's total."""
         self.draining = True
         names = {
@@ -300,30 +313,32 @@ class LastingJob:
             if isinstance(name, LastingAllreduce) and name.needs_draining()
         }
         gather = self.membership.gather
-        holders = gather(call, next(steps), {key: name.ranks for key, name in names.items()})
+        holders = gather(proposal, next(steps), {key: name.ranks for key, name in names.items()})
         owing = {
             key: ranks
             for held in holders.values()
             for key, ranks in held.items()
             if all(key in holders[rank] for rank in ranks)
         }
-        deadline = time.monotonic() + self.membership.timeout
+        clock = AwakeClock()
         while owing:
             states = {key: names[key].drain(self._leaving) for key in owing.keys() & names.keys()}
             if self._newest:
                 self._newest.root.check_job()
-            if time.monotonic() > deadline:
+            if clock.now() > self.membership.timeout:
                 raise CollectiveTimeout("The names were not drained in time")
-            said = gather(call, next(steps), states)
+            said = gather(proposal, next(steps), states)
             for key, ranks in list(owing.items()):
                 theirs = {said[rank][key] for rank in ranks}
                 if "drained" in theirs or theirs == {"resting"}:
                     del owing[key]
             time.sleep(_DRAIN_TICK_SECONDS if owing else 0)
 
-    def _agree(self, call: Call, step: int, answer: dict[str, Any]) -> tuple[Epoch, Reports]:
+    def _agree(
+        self, proposal: Proposal, step: int, answer: dict[str, Any]
+    ) -> tuple[Epoch, Reports]:
         """Returns the new epoch, and what each member has said of its groups."""
-        membership, ranks = self.membership, [rank for rank, _ in call.members]
+        membership, ranks = self.membership, [rank for rank, _ in proposal.members]
         answer["epoch"] = self._last_number
         with ExitStack() as stack:
             listener: socket.socket | None = None
@@ -331,33 +346,33 @@ class LastingJob:
                 listener, addresses = self._listen(ranks)
                 stack.enter_context(listener)
                 answer["contact"] = [addresses, listener.getsockname()[1]]
-            answers = membership.gather(call, step, answer, last=True)
+            answers = membership.gather(proposal, step, answer, last=True)
             number = self._last_number = max(each["epoch"] for each in answers.values()) + 1
-            if number == 1 and all(token for _, token in call.members):
+            if number == 1 and all(token for _, token in proposal.members):
                 membership.fail(PeerLostError("Only replacements are left, which hold no state"))
                 raise Cancelled
-            secret = hmac.digest(self._secret, call.token.encode(), "sha256").hex()
+            secret = hmac.digest(self._secret, proposal.token.encode(), "sha256").hex()
             addresses, port = answers[ranks[0]]["contact"]
             rendezvous = EpochRendezvous(
                 ranks.index(self.rank),
                 len(ranks),
                 Contact(addresses, port, secret),
                 listener,
-                lambda: membership.check(call),
+                lambda: membership.check(proposal),
             )
             epoch = self._newest = Epoch(
-                number, call, rendezvous, self._settings, self._transport, membership.timeout
+                number, proposal, rendezvous, self._settings, self._transport, membership.timeout
             )
-        membership.check(call)
+        membership.check(proposal)
         epoch.arrived = {rank for rank, each in answers.items() if each["arrived"]}
         epoch.leaving = {rank for rank, each in answers.items() if each["leaving"]}
         return epoch, {rank: each["groups"] for rank, each in answers.items()}
 
     def _listen(self, ranks: list[int]) -> tuple[socket.socket, list[str]]:
-        """On the addresses of this rank's card, even if their link is down just now."""
-        own, *others = (self.membership.roster.seats[rank].card for rank in ranks)
+        """On the addresses of this rank's contact, even if their link is down just now."""
+        own, *others = (self.membership.member_list.holders[rank].contact for rank in ranks)
         assert own
-        if own.is_on_loopback() or all(card and card.host == own.host for card in others):
+        if own.is_on_loopback() or all(contact and contact.host == own.host for contact in others):
             return network.open_listener(one_host=True, ifname=None)
         host = own.addresses[0] if self._settings.socket_ifname else None
         return network.listen(host), own.addresses
@@ -365,12 +380,12 @@ class LastingJob:
     def _open_gate(self, epoch: Epoch) -> None:
         membership = self.membership
         with self._changed:
-            membership.check(epoch.call)
+            membership.check(epoch.proposal)
             lost, membership.losses = membership.losses, []
             going_on = f"The job goes on with {len(epoch.members)} of {self.size} ranks."
             self._warnings += [
-                f"{describe_loss(rank, seat).rstrip('.')}. {going_on}"
-                for rank, seat in lost
+                f"{describe_loss(rank, holder).rstrip('.')}. {going_on}"
+                for rank, holder in lost
                 if self.epoch or not self.rejoined
             ]
             self.epoch, self.changing, self.calm = epoch, False, not self._warnings

@@ -18,8 +18,8 @@ from ssp_coll._bootstrap.job_folder import JobFolder
 from ssp_coll._common.settings import Settings
 from ssp_coll._elastic.job import LastingJob
 from ssp_coll._elastic.links import Links
-from ssp_coll._elastic.membership import Membership, read_seats
-from ssp_coll._elastic.roster import Card, Roster, Seat
+from ssp_coll._elastic.member_list import Holder, MemberList, RankContact
+from ssp_coll._elastic.membership import Membership, read_holders
 from ssp_coll._errors import PeerLostError, UsageError
 
 
@@ -69,18 +69,18 @@ class _Joiner:
         """No rank depends on another to find the rest, so any of them may be lost meanwhile."""
         folder.prepare()
         secret = os.environ.get("SSP_SECRET") or folder.secret()
-        roster = Roster(self.size)
-        read_seats(folder, set(range(self.size)), roster)
-        cards = [seat.card for seat in roster.seats if seat.card]
-        listener, card = self._listen(one_host or any(c.is_on_loopback() for c in cards))
-        first = folder.claim(self.rank, {"seat": Seat(card=card)})
+        member_list = MemberList(self.size)
+        read_holders(folder, set(range(self.size)), member_list)
+        contacts = [holder.contact for holder in member_list.holders if holder.contact]
+        listener, contact = self._listen(one_host or any(c.is_on_loopback() for c in contacts))
+        first = folder.claim(self.rank, {"holder": Holder(contact=contact)})
         if not first and (folder.state() or {}).get("status", "running") != "running":
             listener.close()
             raise PeerLostError(f"The job that met in {folder.path} is over", code="E203")
-        return self._start(listener, card, secret, roster, folder, replaces=not first)
+        return self._start(listener, contact, secret, member_list, folder, replaces=not first)
 
     def meet_as_usual(self) -> LastingJob:
-        """Ranks that were given an address and a secret leave their cards for a replacement."""
+        """Ranks that were given an address and a secret leave their contacts for a replacement."""
         address, secret = (os.environ.get(each, "") for each in ("SSP_RENDEZVOUS", "SSP_SECRET"))
         folder = None
         if address and secret:
@@ -92,30 +92,32 @@ class _Joiner:
             if folder and self.rank == 0:
                 with suppress(UsageError):
                     folder.clear()
-            listener, card = self._listen(usual.local_size == usual.size)
-            offers = usual.allgather([card, secrets.token_hex(32)])
+            listener, contact = self._listen(usual.local_size == usual.size)
+            offers = usual.allgather([contact, secrets.token_hex(32)])
         finally:
             usual.close()
-        roster = Roster(self.size)
+        member_list = MemberList(self.size)
         for rank, (theirs, _) in enumerate(offers):
-            roster.merge(rank, Seat(card=Card(*theirs)))
+            member_list.merge(rank, Holder(contact=RankContact(*theirs)))
         if folder:
             with suppress(UsageError):  # Only a replacement needs it.
                 folder.prepare()
-                folder.publish(self.rank, {"seat": Seat(card=card)})
-        job = self._start(listener, card, secret if folder else offers[0][1], roster, folder)
+                folder.publish(self.rank, {"holder": Holder(contact=contact)})
+        job = self._start(
+            listener, contact, secret if folder else offers[0][1], member_list, folder
+        )
         job.litter = folder
         return job
 
     def _try_to_replace(self, folder: JobFolder) -> LastingJob | None:
         """None if the folder is that of an earlier job."""
-        roster = Roster(self.size)
-        read_seats(folder, set(range(self.size)), roster)
-        cards = [seat.card for seat in roster.seats if seat.card]
-        listener, card = self._listen(all(each.is_on_loopback() for each in cards))
+        member_list = MemberList(self.size)
+        read_holders(folder, set(range(self.size)), member_list)
+        contacts = [holder.contact for holder in member_list.holders if holder.contact]
+        listener, contact = self._listen(all(each.is_on_loopback() for each in contacts))
         secret = os.environ["SSP_SECRET"]
         try:
-            job = self._start(listener, card, secret, roster, folder, replaces=True)
+            job = self._start(listener, contact, secret, member_list, folder, replaces=True)
         except PeerLostError as error:
             if error.code != "E203" or self._membership.was_answered:
                 raise
@@ -123,27 +125,27 @@ class _Joiner:
         job.litter = folder
         return job
 
-    def _listen(self, one_host: bool) -> tuple[socket.socket, Card]:
+    def _listen(self, one_host: bool) -> tuple[socket.socket, RankContact]:
         ifname = self.settings.socket_ifname
         one_host |= ifname == "lo" or all(each.loopback for each in network.local_addresses())
         listener, addresses = network.open_listener(one_host=one_host, ifname=ifname)
         port = listener.getsockname()[1]
         host, name = network.host_identity(), socket.gethostname()
-        return listener, Card(addresses, port, host, name, os.getpid())
+        return listener, RankContact(addresses, port, host, name, os.getpid())
 
     def _start(
         self,
         listener: socket.socket,
-        card: Card,
+        contact: RankContact,
         secret: str,
-        roster: Roster,
+        member_list: MemberList,
         folder: JobFolder | None,
         *,
         replaces: bool = False,
     ) -> LastingJob:
         me = self.rank, secrets.token_hex(8) if replaces else ""
         if not replaces:
-            roster.merge(self.rank, Seat(card=card))
+            member_list.merge(self.rank, Holder(contact=contact))
         terms = {
             "version": wire_version(),
             "size": self.size,
@@ -151,8 +153,8 @@ class _Joiner:
             "transport": self.transport,
         }
         key = hmac.digest(os.fsencode(secret), b"membership", "sha256")
-        links = Links(listener, key, me, card, terms)
-        self._membership = Membership(links, roster, me, terms, folder, self.timeout)
+        links = Links(listener, key, me, contact, terms)
+        self._membership = Membership(links, member_list, me, terms, folder, self.timeout)
         job = LastingJob(self._membership, key, self.settings, self.transport)
         job.start()
         return job

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ssp_coll import _engine
-from ssp_coll._allreduce.signature import Signature, native_terms
+from ssp_coll._allreduce.signature import Signature, native_terms, wire_dtype
 from ssp_coll._arrays.dtypes import storage_dtype
 from ssp_coll._arrays.views import Array
 from ssp_coll._elastic.epoch import Epoch
 
 
-class Mark(NamedTuple):
+class ResultMark(NamedTuple):
     """How new a rank's newest result is. A flush's result has the next round, and clock 0."""
 
     round: int
@@ -26,7 +26,7 @@ class Ledger:
     def __init__(self, signature: Signature) -> None:
         self.once = signature.delivery == "once"
         self.lockstep = signature.staleness == 0
-        self.mark: Mark | None = None
+        self.mark: ResultMark | None = None
         self.torn = False
         """An interrupt came while a result was being entered."""
         self.total: Array | None = None
@@ -37,11 +37,13 @@ class Ledger:
         """The newest result, where a peer that is one step behind may need it."""
         self._shape, self._storage = signature.shape, storage_dtype(signature.dtype)
         self._is_bfloat16 = signature.dtype == "bfloat16"
-        is_half = signature.dtype in ("float16", "bfloat16")
-        self._wide = np.dtype(np.float32) if is_half else self._storage
-        dtype, add = native_terms("float32" if is_half else signature.dtype, "sum")
-        tally = _engine.Tally(_engine.Dtype[dtype], _engine.Op[add], math.prod(self._shape))
-        self._tally = tally.enter
+        wide = wire_dtype(signature.dtype, "sum", "once")
+        stored, add = native_terms(signature.dtype, "sum")
+        self._wide = self._storage if wide == stored else storage_dtype(wide)
+        accumulator = _engine.Accumulator(
+            _engine.Dtype[wide], _engine.Op[add], math.prod(self._shape)
+        )
+        self._accumulate = accumulator.enter
 
     def empty(self) -> Array:
         return np.empty(self._shape, self._storage)
@@ -55,14 +57,14 @@ class Ledger:
         if self.total is None and self.once:
             self.total = np.zeros(self._shape, self._wide)
         if given and self._wide is self._storage:
-            self._tally(result, self.total, self.last)
+            self._accumulate(result, self.total, self.last)
         else:
             if self.last is not None:
                 self.last[...] = result
             if self.once:
-                self._tally(wide := self._widen(result), self.total, None)
+                self._accumulate(wide := self._widen(result), self.total, None)
                 if not given:
-                    self._owe(wide)
+                    self._owe(wide.copy())
         self.mark = mark  # type: ignore[assignment]
         self.torn = False
 
@@ -70,11 +72,11 @@ class Ledger:
         """Adds what is owed to `result`."""
         if (owed := self.owed) is not None:
             self.owed = None
-            self._tally(self._widen(result), owed, None)
+            self._accumulate(self._widen(result), owed, None)
             result[...] = self._narrow(owed)
 
     def take_over(
-        self, epoch: Epoch, donor: int, takers: list[int], mark: Mark, *, awaited: bool
+        self, epoch: Epoch, donor: int, takers: list[int], mark: ResultMark, *, awaited: bool
     ) -> None:
         """Makes each taker's ledger the donor's. `awaited`: its `last` ends this rank's call."""
         giving = epoch.rank == donor
@@ -90,14 +92,15 @@ class Ledger:
         if giving:
             return
         if total is not None and not awaited:
-            self._owe(total if self.total is None else _difference(total, self.total))
+            self._owe(total.copy() if self.total is None else _difference(total, self.total))
         self.total, self.last, self.mark, self.torn = total, last, mark, False
 
     def _owe(self, amount: Array) -> None:
+        """It keeps `amount`."""
         if self.owed is None:
-            self.owed = np.array(amount)
+            self.owed = amount
         else:
-            self._tally(np.asarray(amount), self.owed, None)
+            self._accumulate(amount, self.owed, None)
 
     def _widen(self, result: Array) -> Array:
         if self._is_bfloat16:
@@ -114,9 +117,11 @@ class Ledger:
 
 
 def _difference(total: Array, part: Array) -> Array:
-    """Where the two agree nothing is owed, also if they are infinite or NaN. Bools add as `or`."""
-    if total.dtype == np.bool_:
-        return total & ~part
+    """It may overwrite `part`. Where the two agree nothing is owed, also if they are not finite."""
+    if total.dtype == np.bool_:  # They add as `or`.
+        return np.asarray(total & ~part)
     with np.errstate(all="ignore"):
+        if np.isfinite(part.sum()):
+            return np.subtract(total, part, out=part)
         same = (total == part) | (np.isnan(total) & np.isnan(part))
         return np.where(same, total.dtype.type(0), total - part)

@@ -13,7 +13,7 @@ from ssp_coll._bootstrap import network
 from ssp_coll._bootstrap.handshake import Dialer, Listener
 from ssp_coll._bootstrap.messages import MessageSocket, wait
 from ssp_coll._common.clock import AwakeClock
-from ssp_coll._elastic.roster import Card, Process, Standing
+from ssp_coll._elastic.member_list import Process, RankContact, Standing
 from ssp_coll._errors import SspError
 
 _BUSY_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.02, 0.25
@@ -21,7 +21,7 @@ _LONGEST_REACH_SECONDS = 15.0
 _QUICK_REDIALS, _REDIAL_SECONDS = 8, 0.002
 
 
-class Verdict(NamedTuple):
+class Loss(NamedTuple):
     process: Process
     standing: Standing
     reason: str
@@ -43,7 +43,7 @@ class Peer:
 
 
 @dataclass
-class _Call:
+class _Dialing:
     dial: Callable[[], Dialer]
     dialer: Dialer
     addresses: list[str]
@@ -58,13 +58,18 @@ class _Call:
 
 class Links:
     def __init__(
-        self, listener: socket.socket, secret: bytes, me: Process, card: Card, terms: dict[str, Any]
+        self,
+        listener: socket.socket,
+        secret: bytes,
+        me: Process,
+        contact: RankContact,
+        terms: dict[str, Any],
     ) -> None:
         self.peers: dict[Process, Peer] = {}
         self._listener = Listener(listener, secret, me[0], terms["size"])
-        self._secret, self._me, self._card = secret, me, card
-        self._hello = {"token": me[1], "card": card, "terms": terms}
-        self._calls: dict[Process, _Call] = {}
+        self._secret, self._me, self._contact = secret, me, contact
+        self._hello = {"token": me[1], "contact": contact, "terms": terms}
+        self._calls: dict[Process, _Dialing] = {}
         self._worked: dict[int, str] = {}
         """The address at which each rank was last reached."""
         self._silent_since: dict[Process, float] = {}
@@ -79,8 +84,8 @@ class Links:
             self._ringer.send(b".")
 
     def turn(
-        self, wanted: Mapping[Process, Card], awaited: Collection[Process], timeout: float
-    ) -> tuple[list[tuple[Process, dict[str, Any]]], list[Verdict]]:
+        self, wanted: Mapping[Process, RankContact], awaited: Collection[Process], timeout: float
+    ) -> tuple[list[tuple[Process, dict[str, Any]]], list[Loss]]:
         """Sleeps briefly, and returns the news that came and the processes that were found lost.
 
         It keeps a link to each of `wanted`. One of `awaited` may be silent for `timeout`.
@@ -97,9 +102,9 @@ class Links:
             self._bell.recv(4096)
         for link in self._listener.admit(readable):
             self._add((link.rank, link.messages[0]["token"]), link, timeout)
-        verdicts = self._advance_calls(readable, timeout)
+        losses = self._advance_calls(readable, timeout)
         news = self._read(readable)
-        return news, verdicts + self._judge_silence(awaited, timeout)
+        return news, losses + self._judge_silence(awaited, timeout)
 
     def hang_up(self, process: Process) -> None:
         for link in self.peers.pop(process).links:
@@ -113,22 +118,24 @@ class Links:
         self._bell.close()
         self._ringer.close()
 
-    def _place_calls(self, wanted: Mapping[Process, Card]) -> None:
+    def _place_calls(self, wanted: Mapping[Process, RankContact]) -> None:
         for process in [p for p in self._calls if p in self.peers or p not in wanted]:
             # The other end may count on a call that it has taken, and then finds it closed.
             self._calls.pop(process).dialer.close()
         for process in wanted.keys() - self.peers.keys() - self._calls.keys():
-            card = wanted[process]
-            if card.host == self._card.host:
-                addresses = card.addresses[:1]
+            contact = wanted[process]
+            if contact.host == self._contact.host:
+                addresses = contact.addresses[:1]
             else:  # An address that both hosts have, such as Docker's bridge, leads back here.
-                own = self._card.addresses
-                addresses = [each for each in card.addresses if each not in own] or card.addresses
-            dial = partial(Dialer, process[0], addresses, card.port, self._secret, self._me[0])
-            self._calls[process] = _Call(dial, dial(), addresses, self._clock.now())
+                own = self._contact.addresses
+                addresses = [
+                    each for each in contact.addresses if each not in own
+                ] or contact.addresses
+            dial = partial(Dialer, process[0], addresses, contact.port, self._secret, self._me[0])
+            self._calls[process] = _Dialing(dial, dial(), addresses, self._clock.now())
 
-    def _advance_calls(self, readable: set[socket.socket], timeout: float) -> list[Verdict]:
-        verdicts, now = [], self._clock.now()
+    def _advance_calls(self, readable: set[socket.socket], timeout: float) -> list[Loss]:
+        losses, now = [], self._clock.now()
         for process, call in list(self._calls.items()):
             if link := call.dialer.advance(readable):
                 del self._calls[process]
@@ -138,13 +145,13 @@ class Links:
                 call.connected_at = now
             refused = call.dialer.refused
             if refused >= set(call.addresses) or self._worked.get(process[0]) in refused:
-                verdicts.append(Verdict(process, Standing.DEAD, "it died"))
+                losses.append(Loss(process, Standing.DEAD, "it died"))
             elif now - call.connected_at > _reach_seconds(timeout):
                 reason = f"it cannot be reached from rank {self._me[0]} ({call.dialer.describe()})"
-                verdicts.append(Verdict(process, Standing.OUT, reason))
+                losses.append(Loss(process, Standing.OUT, reason))
             elif call.is_cut_short():
                 call.dialer, call.quick_redials = call.dial(), call.quick_redials - 1
-        return verdicts
+        return losses
 
     def _add(self, process: Process, link: MessageSocket, timeout: float) -> None:
         # A link whose data goes unacknowledged breaks, and a new call then shows why.
@@ -176,7 +183,7 @@ class Links:
                 peer.tell({"pong": peer.heard["ping"]})
         return news
 
-    def _judge_silence(self, awaited: Collection[Process], timeout: float) -> list[Verdict]:
+    def _judge_silence(self, awaited: Collection[Process], timeout: float) -> list[Loss]:
         now = self._clock.now()
         self._silent_since = {process: self._silent_since.get(process, now) for process in awaited}
         if now - self._pinged_at > _reach_seconds(timeout) / 4:
@@ -184,7 +191,7 @@ class Links:
             for process in self.peers.keys() & awaited:
                 self.peers[process].tell({"ping": now})
         return [
-            Verdict(process, Standing.OUT, f"it did not answer for {timeout:g} s")
+            Loss(process, Standing.OUT, f"it did not answer for {timeout:g} s")
             for process, since in self._silent_since.items()
             if now - since > timeout
         ]

@@ -1,8 +1,8 @@
 """Agrees on who is in the job. It runs on a thread of every rank, and no rank is special.
 
 The most senior living process leads. Whenever the living change, or one of them wishes it, the
-leader makes a *call*. Each member answers every step of that call, and the leader hands all the
-answers to all, if those members are enough. A later call cancels an earlier one.
+leader makes a *proposal*. Each member answers every step of it, and the leader hands all the
+answers to all, if those members are enough. A later proposal cancels an earlier one.
 tests/model/epochs.pml checks this.
 """
 
@@ -20,27 +20,27 @@ from ssp_coll._bootstrap.messages import MessageSocket, describe_error, rebuild_
 from ssp_coll._common.clock import AwakeClock
 from ssp_coll._common.wording import list_ranks
 from ssp_coll._elastic.links import Links
-from ssp_coll._elastic.roster import Card, Process, Roster, Seat, Standing
+from ssp_coll._elastic.member_list import Holder, MemberList, Process, RankContact, Standing
 from ssp_coll._errors import MismatchError, PeerLostError, SspError, UsageError
 
 _FINISHED = "finished"
 _RECOUNT_SECONDS = 1.0  # to find that ranks which were voted out have died since
-_SEAT = "seat "
+_HOLDER = "holder "
 
 
-class Call(NamedTuple):
+class Proposal(NamedTuple):
     token: str
     gentle: bool
     """Nobody was lost, so the running epoch can be wound up."""
     members: list[Process]
 
     @classmethod
-    def decode(cls, fields: list[Any]) -> Call:
+    def decode(cls, fields: list[Any]) -> Proposal:
         return cls(fields[0], fields[1], [(rank, token) for rank, token in fields[2]])
 
 
 class Cancelled(Exception):
-    """A later call has come, or the job is over."""
+    """A later proposal has come, or the job is over."""
 
 
 class Membership:
@@ -49,20 +49,20 @@ class Membership:
     def __init__(
         self,
         links: Links,
-        roster: Roster,
+        member_list: MemberList,
         me: Process,
         terms: dict[str, Any],
         folder: JobFolder | None,
         timeout: float,
     ) -> None:
-        self.roster, self.me, self.timeout = roster, me, timeout
+        self.member_list, self.me, self.timeout = member_list, me, timeout
         self.min_size: int = terms["min_size"]
         self.changed = threading.Condition()
-        self.call: Call | None = None
+        self.proposal: Proposal | None = None
         self.over = False
         self.error: SspError | None = None
         """Why the job is over for this rank, unless it has finished or this rank has left."""
-        self.losses: list[tuple[int, Seat]] = []
+        self.losses: list[tuple[int, Holder]] = []
         """For the owner to take."""
         self.was_answered = False
         self._links, self._terms, self._folder = links, terms, folder
@@ -84,42 +84,44 @@ class Membership:
         self._thread = threading.Thread(target=self._run, name="ssp-membership", daemon=True)
 
     def start(self, interrupt: Callable[[], None]) -> None:
-        """`interrupt` must end the running epoch. It is called for each call that is not gentle."""
+        """`interrupt` must end the running epoch. Each proposal that is not gentle calls it."""
         self._interrupt = interrupt
         os.register_at_fork(after_in_child=self._links.close)  # Or a death would go unseen.
         self._thread.start()
 
-    def next_call(self, after: Call | None, seconds: float | None) -> Call | None:
+    def next_proposal(self, after: Proposal | None, seconds: float | None) -> Proposal | None:
         """`after` if none comes within `seconds`, and None once the job is over."""
         with self.changed:
-            self.changed.wait_for(lambda: self.over or self.call != after, seconds)
-            return None if self.over else self.call
+            self.changed.wait_for(lambda: self.over or self.proposal != after, seconds)
+            return None if self.over else self.proposal
 
-    def check(self, call: Call) -> None:
-        """A gentle call comes only after the one before it has been decided, and lets it finish."""
-        latest = self.call
-        if self.over or (latest and latest != call and not latest.gentle):
+    def check(self, proposal: Proposal) -> None:
+        """A gentle proposal comes only after the last has been decided, and lets that finish."""
+        latest = self.proposal
+        if self.over or (latest and latest != proposal and not latest.gentle):
             raise Cancelled
 
-    def gather(self, call: Call, step: int, value: Any, *, last: bool = False) -> dict[int, Any]:
+    def gather(
+        self, proposal: Proposal, step: int, value: Any, *, last: bool = False
+    ) -> dict[int, Any]:
         """Every member's value by rank, as JSON gives it back. The `last` step decides an epoch."""
         with self.changed:
-            self._say(answer=[call.token, step, last, MessageSocket.echo(value)])
-            while self._result[:2] != [call.token, step]:
-                if self.over or self.call != call:
+            self._say(answer=[proposal.token, step, last, MessageSocket.echo(value)])
+            while self._result[:2] != [proposal.token, step]:
+                if self.over or self.proposal != proposal:
                     raise Cancelled
                 self.changed.wait()
-            return dict(zip((rank for rank, _ in call.members), self._result[2], strict=True))
+            return dict(zip((rank for rank, _ in proposal.members), self._result[2], strict=True))
 
-    def wish(self, call: Call, *, gentle: bool) -> None:
-        """Asks for a change, unless one has been called since `call`."""
+    def wish(self, proposal: Proposal, *, gentle: bool) -> None:
+        """Asks for a change, unless one has been proposed since `proposal`."""
         with self.changed:
-            if call == self.call and self._state.get("wish") != [call.token, False]:
-                self._say(wish=[call.token, gentle])
+            if proposal == self.proposal and self._state.get("wish") != [proposal.token, False]:
+                self._say(wish=[proposal.token, gentle])
 
     def accuse(self, process: Process, reason: str) -> None:
         with self.changed:
-            self.roster.strike(process, Standing.OUT, reason)
+            self.member_list.strike(process, Standing.OUT, reason)
             self._say()
 
     def end(self) -> None:
@@ -130,7 +132,7 @@ class Membership:
     def resign(self, standing: Standing, reason: str) -> None:
         with self.changed:
             if not self.over:
-                self.roster.strike(self.me, standing, reason)
+                self.member_list.strike(self.me, standing, reason)
             self._conclude(None, None)
             self._say()
 
@@ -159,15 +161,15 @@ class Membership:
                     if self.over:
                         return
                     wanted, awaited = self._whom_to_hear()
-                news, verdicts = self._links.turn(wanted, awaited, self.timeout)
+                news, lost = self._links.turn(wanted, awaited, self.timeout)
                 with self.changed:
                     for sender, fields in news:
                         self._hear(sender, fields)
-                    for verdict in verdicts if self._admitted and not self.over else ():
-                        self._wary |= verdict.standing is Standing.OUT
-                        self.roster.strike(*verdict)
+                    for loss in lost if self._admitted and not self.over else ():
+                        self._wary |= loss.standing is Standing.OUT
+                        self.member_list.strike(*loss)
                     if not self._admitted:
-                        self._gone |= {verdict.process for verdict in verdicts}
+                        self._gone |= {loss.process for loss in lost}
         except Exception as error:
             with self.changed:
                 self._conclude(None, SspError(f"The membership thread failed: {error!r}"))
@@ -175,196 +177,206 @@ class Membership:
             self._links.close()
             self._interrupt()
 
-    def _whom_to_hear(self) -> tuple[dict[Process, Card], list[Process]]:
-        roster = self.roster
-        others = [process for process in roster.having(Standing.ALIVE) if process != self.me]
+    def _whom_to_hear(self) -> tuple[dict[Process, RankContact], list[Process]]:
+        member_list = self.member_list
+        others = [process for process in member_list.having(Standing.ALIVE) if process != self.me]
         if not self._admitted:
             wanted, awaited = [process for process in others if process not in self._gone], []
         else:
-            leader = roster.leader()
+            leader = member_list.leader()
             wanted = awaited = others if leader == self.me or self._wary else [leader]
             if not self._is_unsettled():
                 awaited = []
             elif leader == self.me:
-                wanted = others + roster.having(Standing.OUT)
-        cards = {process: roster.seats[process[0]].card for process in wanted}
-        return {process: card for process, card in cards.items() if card}, awaited
+                wanted = others + member_list.having(Standing.OUT)
+        contacts = {process: member_list.holders[process[0]].contact for process in wanted}
+        return {process: contact for process, contact in contacts.items() if contact}, awaited
 
     def _is_decided(self) -> bool:
-        call, (token, _, _, *last) = self.call, self._result
-        return call is not None and token == call.token and last == [True]
+        proposal, (token, _, _, *last) = self.proposal, self._result
+        return proposal is not None and token == proposal.token and last == [True]
 
     def _is_unsettled(self) -> bool:
         """Whether this rank waits for the others, so that their silence counts."""
-        if not (self.call and self._is_decided()):
+        if not (self.proposal and self._is_decided()):
             return True
-        wishes = self._state.get("wish", [""])[0] == self.call.token
-        lost = self.call.members != self.roster.having(Standing.ALIVE)
+        wishes = self._state.get("wish", [""])[0] == self.proposal.token
+        lost = self.proposal.members != self.member_list.having(Standing.ALIVE)
         return wishes or lost or "ended" in self._state
 
     def _hear(self, sender: Process, fields: dict[str, Any]) -> None:
-        roster, self.was_answered = self.roster, True
+        member_list, self.was_answered = self.member_list, True
         if fields.get("terms", self._terms) != self._terms:
-            if not self._admitted or roster.is_alive(sender):
+            if not self._admitted or member_list.is_alive(sender):
                 error = self._mismatch(sender[0], fields["terms"])
                 self._conclude(describe_error(error) if self._admitted else None, error)
             return
-        if "card" in fields and not sender[1]:
-            roster.merge(sender[0], Seat(card=Card(*fields["card"])))
-        seats = {
-            int(key.removeprefix(_SEAT)): Seat.decode(value)
+        if "contact" in fields and not sender[1]:
+            member_list.merge(sender[0], Holder(contact=RankContact(*fields["contact"])))
+        holders = {
+            int(key.removeprefix(_HOLDER)): Holder.decode(value)
             for key, value in fields.items()
-            if key.startswith(_SEAT)
+            if key.startswith(_HOLDER)
         }
-        if (own := seats.get(sender[0])) and own.token == sender[1]:
-            roster.merge(sender[0], own)
+        if (own := holders.get(sender[0])) and own.token == sender[1]:
+            member_list.merge(sender[0], own)
         # One that was voted out is believed only about itself.
-        if roster.is_alive(sender) or not self._admitted:
-            for rank, seat in seats.items():
-                roster.merge(rank, seat)
+        if member_list.is_alive(sender) or not self._admitted:
+            for rank, holder in holders.items():
+                member_list.merge(rank, holder)
             if (outcome := fields.get("outcome")) and not self._admitted:
                 self._conclude(None, _too_late("the job is over"))
             elif outcome:
                 self._conclude(outcome, None if outcome == _FINISHED else rebuild_error(outcome))
 
     def _decide(self) -> None:
-        roster = self.roster
-        self._read_cards()
+        member_list = self.member_list
+        self._read_contacts()
         self._take_losses()
         if self.over:
             return
         if not self._admitted:
             self._await_admission()
-        elif not roster.is_alive(self.me):
-            seat = roster.seats[self.me[0]]
-            reason = seat.reason if seat.token == self.me[1] else "it was replaced"
-            roster.strike(self.me, Standing.DEAD, reason)
+        elif not member_list.is_alive(self.me):
+            holder = member_list.holders[self.me[0]]
+            reason = holder.reason if holder.token == self.me[1] else "it was replaced"
+            member_list.strike(self.me, Standing.DEAD, reason)
             message = f"Rank {self.me[0]} was voted out of the job: {reason}"
             self._conclude(None, PeerLostError(message, code="E202", ranks=[self.me[0]]))
         if self.over or not self._admitted:
             return
-        if (leader := roster.leader()) == self.me:
+        if (leader := member_list.leader()) == self.me:
             self._lead()
-        elif (peer := self._links.peers.get(leader)) and peer.heard.get("call"):
-            self._adopt(Call.decode(peer.heard["call"]), peer.heard.get("result") or self._result)
+        elif (peer := self._links.peers.get(leader)) and peer.heard.get("proposal"):
+            self._adopt(
+                Proposal.decode(peer.heard["proposal"]), peer.heard.get("result") or self._result
+            )
         for process in list(self._links.peers):
-            seat = roster.seats[process[0]]
-            if seat.token == process[1] and seat.standing >= Standing.DEAD:
+            holder = member_list.holders[process[0]]
+            if holder.token == process[1] and holder.standing >= Standing.DEAD:
                 self._links.hang_up(process)
 
-    def _adopt(self, call: Call, result: list[Any]) -> None:
-        if call == self.call and result is self._result:
+    def _adopt(self, proposal: Proposal, result: list[Any]) -> None:
+        if proposal == self.proposal and result is self._result:
             return
-        cancels = call != self.call and not call.gentle
-        self.call, self._result = call, result
+        cancels = proposal != self.proposal and not proposal.gentle
+        self.proposal, self._result = proposal, result
         self._wary &= not self._is_decided()
         if cancels:
             self._interrupt()
         self.changed.notify_all()
 
     def _lead(self) -> None:
-        alive = self.roster.having(Standing.ALIVE)
+        alive = self.member_list.having(Standing.ALIVE)
         peers = self._links.peers
         states = [peers[each].heard if each in peers else {} for each in alive if each != self.me]
         states.insert(alive.index(self.me), self._state)
         if all(state.get("ended") for state in states):
             return self._conclude(_FINISHED, None)
-        call = self.call
-        if not call or call.token != self._own_token or call.members != alive:
-            return self._make_call(gentle=False)
-        wishes = {s["wish"][1] for s in states if s.get("wish", [""])[0] == call.token}
+        proposal = self.proposal
+        if not proposal or proposal.token != self._own_token or proposal.members != alive:
+            return self._make_proposal(gentle=False)
+        wishes = {s["wish"][1] for s in states if s.get("wish", [""])[0] == proposal.token}
         if False in wishes:
-            return self._make_call(gentle=False)
+            return self._make_proposal(gentle=False)
         if self._is_decided() and (self._admit_replacements() or wishes):
-            return self._make_call(gentle=True)
+            return self._make_proposal(gentle=True)
         answers = [state.get("answer", ["", 0]) for state in states]
         token, step, *_ = answers[0]
-        complete = token == call.token and all(each[:2] == [token, step] for each in answers)
+        complete = token == proposal.token and all(each[:2] == [token, step] for each in answers)
         if complete and self._result[:2] != [token, step] and self._are_enough(alive):
             last = answers[0][2]
-            self._adopt(call, [token, step, [answer[3] for answer in answers], last])
+            self._adopt(proposal, [token, step, [answer[3] for answer in answers], last])
             if last:
                 self._epoch = max(answer[3]["epoch"] for answer in answers) + 1
                 self._record("running")
         return None
 
-    def _make_call(self, *, gentle: bool) -> None:
+    def _make_proposal(self, *, gentle: bool) -> None:
         self._own_token, self._outvoted_at = secrets.token_hex(8), None
-        self._adopt(Call(self._own_token, gentle, self.roster.having(Standing.ALIVE)), self._result)
+        self._adopt(
+            Proposal(self._own_token, gentle, self.member_list.having(Standing.ALIVE)), self._result
+        )
 
     def _are_enough(self, alive: list[Process]) -> bool:
         """Ends the job if they never will be."""
-        roster, least = self.roster, self.min_size
+        member_list, least = self.member_list, self.min_size
         if len(alive) < least:
-            why = f"That leaves {len(alive)} of {len(roster.seats)} ranks, and min_size is {least}"
-        elif roster.has_majority():
+            why = f"That leaves {len(alive)} ranks, and min_size is {least}"
+        elif member_list.has_majority():
             return True
         else:
             self._outvoted_at = self._outvoted_at or self._clock.now()
             if self._clock.now() - self._outvoted_at < _RECOUNT_SECONDS:
                 return False
-            out = list_ranks(rank for rank, _ in roster.having(Standing.OUT))
+            out = list_ranks(rank for rank, _ in member_list.having(Standing.OUT))
             why = f"That leaves no majority, since {out} may be alive"
-        lost = [rank for rank, seat in enumerate(roster.seats) if seat.standing != Standing.ALIVE]
-        lost.sort(key=lambda rank: -roster.seats[rank].time)
-        message = f"{describe_loss(lost[0], roster.seats[lost[0]])}. {why}"
+        lost = [
+            rank
+            for rank, holder in enumerate(member_list.holders)
+            if holder.standing != Standing.ALIVE
+        ]
+        lost.sort(key=lambda rank: -member_list.holders[rank].time)
+        message = f"{describe_loss(lost[0], member_list.holders[lost[0]])}. {why}"
         error = PeerLostError(message, ranks=lost)
         self._conclude(describe_error(error), error)
         return False
 
     def _admit_replacements(self) -> bool:
-        before = self.roster.changes
+        before = self.member_list.changes
         for process, peer in self._links.peers.items():
             if process[1] and peer.heard.get("applies") and peer.heard["terms"] == self._terms:
-                seat = self.roster.seats[process[0]]
-                if seat.standing != Standing.ALIVE and seat.token != process[1]:
-                    self.roster.admit(process, Card(*peer.heard["card"]))
-        return self.roster.changes != before
+                holder = self.member_list.holders[process[0]]
+                if holder.standing != Standing.ALIVE and holder.token != process[1]:
+                    self.member_list.admit(process, RankContact(*peer.heard["contact"]))
+        return self.member_list.changes != before
 
     def _await_admission(self) -> None:
-        rank, seat = self.me[0], self.roster.seats[self.me[0]]
-        alive = self.roster.having(Standing.ALIVE)
-        others = {each for each in alive if self.roster.seats[each[0]].card}
-        if seat.token == self.me[1]:
+        rank, holder = self.me[0], self.member_list.holders[self.me[0]]
+        alive = self.member_list.having(Standing.ALIVE)
+        others = {each for each in alive if self.member_list.holders[each[0]].contact}
+        if holder.token == self.me[1]:
             self._admitted = True
-            if self._folder and seat.card:
+            if self._folder and holder.contact:
                 with suppress(UsageError):
-                    self._folder.publish(rank, {"seat": seat})
+                    self._folder.publish(rank, {"holder": holder})
         elif not (others - self._gone or self._links.peers):
             self._conclude(None, _too_late("none of its ranks answers to this secret"))
         elif self._clock.now() > 2 * self.timeout:
-            held = seat.standing == Standing.ALIVE and self._links.peers
+            held = holder.standing == Standing.ALIVE and self._links.peers
             why = f"rank {rank} is still held" if held else "it was not admitted"
             self._conclude(None, _too_late(f"{why} after {2 * self.timeout:g} s"))
 
-    def _read_cards(self) -> None:
-        seats = enumerate(self.roster.seats)
-        missing = {r for r, seat in seats if seat.standing == Standing.ALIVE and not seat.card}
+    def _read_contacts(self) -> None:
+        holders = enumerate(self.member_list.holders)
+        missing = {
+            r for r, holder in holders if holder.standing == Standing.ALIVE and not holder.contact
+        }
         if missing and self._folder:
-            read_seats(self._folder, missing, self.roster)
+            read_holders(self._folder, missing, self.member_list)
 
     def _take_losses(self) -> None:
-        losses, self.roster.losses = self.roster.losses, {}
-        for (rank, _), seat in losses.items():
-            self._unrecorded = self._unrecorded[-len(self.roster.seats) :]
+        losses, self.member_list.losses = self.member_list.losses, {}
+        for (rank, _), holder in losses.items():
+            self._unrecorded = self._unrecorded[-len(self.member_list.holders) :]
             self._unrecorded.append(
                 {
                     "rank": rank,
-                    "pid": seat.card and seat.card.pid,
-                    "host": seat.card and seat.card.name,
-                    "reason": seat.reason,
-                    "time": seat.time,
-                    "left": seat.standing == Standing.LEFT,
-                    "dead": seat.standing != Standing.OUT,
+                    "pid": holder.contact and holder.contact.pid,
+                    "host": holder.contact and holder.contact.name,
+                    "reason": holder.reason,
+                    "time": holder.time,
+                    "left": holder.standing == Standing.LEFT,
+                    "dead": holder.standing != Standing.OUT,
                 }
             )
-            if self._admitted and self._announced.get(rank) != seat.token:
-                self.losses.append((rank, seat))
-            self._announced[rank] = seat.token
+            if self._admitted and self._announced.get(rank) != holder.token:
+                self.losses.append((rank, holder))
+            self._announced[rank] = holder.token
 
     def _record(self, status: str) -> None:
         self._take_losses()
-        alive = [rank for rank, _ in self.roster.having(Standing.ALIVE)]
+        alive = [rank for rank, _ in self.member_list.having(Standing.ALIVE)]
         if self._folder:
             with suppress(UsageError):  # The job does not depend on it.
                 self._folder.write_state(status, self._epoch, alive, self._unrecorded)
@@ -373,23 +385,25 @@ class Membership:
         """An `outcome` holds for every rank."""
         if self.over:
             return
-        if outcome and self.roster.is_alive(self.me) and self.roster.leader() == self.me:
+        if outcome and self.member_list.is_alive(self.me) and self.member_list.leader() == self.me:
             self._record(_FINISHED if outcome == _FINISHED else "failed")
         self.over, self._outcome, self.error = True, outcome, error
         self.changed.notify_all()
 
     def _tell(self) -> None:
-        roster = self.roster
-        leader = roster.leader() if self._admitted and roster.is_alive(self.me) else None
+        member_list = self.member_list
+        leader = member_list.leader() if self._admitted and member_list.is_alive(self.me) else None
         for process, peer in self._links.peers.items():
             state: dict[str, Any] = {"applies": not self._admitted, "outcome": self._outcome}
-            if self._admitted and peer.told.get("roster") != roster.changes:
-                state |= {f"{_SEAT}{rank}": seat for rank, seat in enumerate(roster.seats)}
-                state["roster"] = roster.changes
+            if self._admitted and peer.told.get("member_list") != member_list.changes:
+                state |= {
+                    f"{_HOLDER}{rank}": holder for rank, holder in enumerate(member_list.holders)
+                }
+                state["member_list"] = member_list.changes
             if process == leader:
                 state |= self._state
-            elif leader == self.me and self.call and process in self.call.members:
-                state |= {"call": self.call, "result": self._result}
+            elif leader == self.me and self.proposal and process in self.proposal.members:
+                state |= {"proposal": self.proposal, "result": self._result}
             peer.tell(state)
 
     def _mismatch(self, rank: int, theirs: dict[str, Any]) -> SspError:
@@ -402,18 +416,18 @@ class Membership:
         return MismatchError(f"Ranks differ: {differences}", code="E111", ranks=ranks)
 
 
-def read_seats(folder: JobFolder, ranks: set[int], roster: Roster) -> None:
-    for rank, card in folder.cards(ranks).items():
-        if "exited" in card:
-            roster.strike((rank, ""), Standing.DEAD, f"it {card['exited']} before init()")
+def read_holders(folder: JobFolder, ranks: set[int], member_list: MemberList) -> None:
+    for rank, contact in folder.contacts(ranks).items():
+        if "exited" in contact:
+            member_list.strike((rank, ""), Standing.DEAD, f"it {contact['exited']} before init()")
         else:
             with suppress(KeyError, TypeError):
-                roster.merge(rank, Seat.decode(card["seat"]))
+                member_list.merge(rank, Holder.decode(contact["holder"]))
 
 
-def describe_loss(rank: int, seat: Seat) -> str:
-    host = f" on host {seat.card.name}" if seat.card else ""
-    return f"Lost rank {rank}{host}: {seat.reason}"
+def describe_loss(rank: int, holder: Holder) -> str:
+    host = f" on host {holder.contact.name}" if holder.contact else ""
+    return f"Lost rank {rank}{host}: {holder.reason}"
 
 
 def _too_late(why: str) -> SspError:

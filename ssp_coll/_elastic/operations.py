@@ -10,7 +10,8 @@ import numpy as np
 from ssp_coll._allreduce import broadcast as core_broadcast
 from ssp_coll._allreduce.flush import learn_name
 from ssp_coll._allreduce.flush_all import flush_groups
-from ssp_coll._elastic.allreduce import LastingAllreduce, Operation
+from ssp_coll._elastic.allreduce import LastingAllreduce
+from ssp_coll._elastic.calls import Operation
 from ssp_coll._elastic.epoch import Epoch
 from ssp_coll._elastic.group import LastingGroup
 from ssp_coll._errors import MismatchError, PeerLostError, SspError, UsageError

@@ -214,7 +214,7 @@ class LastingTable(Lasting):
                 self.lock.release()
         elif self.epoch and not self._flushing:
             self._wanted = True
-            self.job.membership.wish(self.epoch.call, gentle=True)
+            self.job.ask_for_change(self.epoch)
         else:
             return False
         self._retakes += 1

@@ -188,6 +188,13 @@ class Session:
         self.root._timeout = seconds
         self.driver.set_timeout(seconds)
 
+    def adopt_with(self, adopter: Callable[..., Any]) -> None:
+        self.adopter = adopter
+
+    def serve_as_epoch(self, numbers: Sequence[int]) -> None:
+        """Its ranks go by `numbers`, and its failure is no reason to print their state."""
+        self.numbers, self.prints_state = numbers, False
+
     def listen_to_flush_all(self, listener: FlushListener) -> Callable[[], None]:
         """Returns the function that ends the listening."""
         self._flush_all_listeners.append(listener)

@@ -85,7 +85,7 @@ def descriptors(comm):
     return descriptor_count()
 
 
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
+@pytest.mark.parametrize("transport", ["shm", pytest.param("tcp", marks=pytest.mark.cluster)])
 def test_a_death_a_replacement_and_a_leave_on_every_plan(transport):
     with LastingJob(SIZE, 3, transport=transport) as job:
         assert job.run(open_names) == [{0}] * SIZE

@@ -22,17 +22,16 @@
 #define FOR(r) for (r : 0 .. N - 1)
 #define IN(set, r) ((set) & BIT(r))
 
-/* A call's token is its members and its leader's count: a leader never calls one set twice here. */
-#define MEMBERS(call) ((call) & ALL)
+/* A proposal is its set of members, which no leader proposes twice here. */
 
 byte up = ALL;       /* the processes that exist and have had no error */
-byte gone[N];        /* each rank's roster: who is out or dead, */
+byte gone[N];        /* each rank's member list: who is out or dead, */
 byte dead[N];        /* and who is known to be dead */
-byte call[N] = ALL;  /* the call that it obeys */
-byte answer[N];      /* the call that it has answered */
-byte decided[N];     /* the call for which it has the decision */
-byte levelled[N];    /* the call in whose epoch it has levelled */
-byte running[N] = ALL;  /* the call whose epoch it runs, or 0 */
+byte proposal[N] = ALL;  /* the proposal that it obeys */
+byte answer[N];      /* the one that it has answered */
+byte decided[N];     /* the one for which it has the decision */
+byte levelled[N];    /* the one in whose epoch it has levelled */
+byte running[N] = ALL;  /* the one whose epoch it runs, or 0 */
 byte result[N];      /* the bits of the contributions in its result */
 byte faults;
 hidden byte r, q, ok;
@@ -82,38 +81,37 @@ end:
   :: d_step { IN(up, me) && NEWS(me, other) -> hear(me, other) }
   :: d_step { IN(up, me) && DIED(me, next) -> bury(me, next) }
   :: d_step { IN(up, me) && DIED(me, other) -> bury(me, other) }
-  /* A rank whose leader has voted it out hears of it. One that turns to a new leader calls that. */
-  :: d_step { IN(up, me) && LEADER(me) == me && call[me] != ALIVE(me) -> call[me] = ALIVE(me) }
+  :: d_step { IN(up, me) && LEADER(me) == me && proposal[me] != ALIVE(me) -> proposal[me] = ALIVE(me) }
   :: d_step {
 #ifdef NO_SUCCESSION
        IN(up, me) && LEADER(me) == 0 &&
 #else
        IN(up, me) && LEADER(me) != me &&
 #endif
-       LEADER(LEADER(me)) == LEADER(me) && call[me] != call[LEADER(me)] &&
-       !(gone[LEADER(me)] & ~gone[me]) && LOWEST(call[LEADER(me)]) == LEADER(me) ->
-       call[me] = call[LEADER(me)] }
-  :: d_step { IN(up, me) && call[me] != ALL && answer[me] != call[me] ->
-       stop_epoch(me); answer[me] = call[me] }
+       LEADER(LEADER(me)) == LEADER(me) && proposal[me] != proposal[LEADER(me)] &&
+       !(gone[LEADER(me)] & ~gone[me]) && LOWEST(proposal[LEADER(me)]) == LEADER(me) ->
+       proposal[me] = proposal[LEADER(me)] }
+  :: d_step { IN(up, me) && proposal[me] != ALL && answer[me] != proposal[me] ->
+       stop_epoch(me); answer[me] = proposal[me] }
   :: d_step {
-       IN(up, me) && LEADER(me) == me && call[me] == ALIVE(me) && call[me] != ALL &&
-       decided[me] != call[me] && ALL_OF(call[me], answer, call[me]) ->
+       IN(up, me) && LEADER(me) == me && proposal[me] == ALIVE(me) && proposal[me] != ALL &&
+       decided[me] != proposal[me] && ALL_OF(proposal[me], answer, proposal[me]) ->
        if
 #ifndef NO_MAJORITY
        :: COUNT(ALIVE(me)) <= COUNT(gone[me] & ~dead[me]) -> give_up(me)
 #endif
-       :: else -> decided[me] = call[me]
+       :: else -> decided[me] = proposal[me]
        fi }
-  :: d_step { IN(up, me) && LEADER(me) != me && decided[me] != call[me] &&
-       answer[me] == call[me] && decided[LEADER(me)] == call[me] -> decided[me] = call[me] }
+  :: d_step { IN(up, me) && LEADER(me) != me && decided[me] != proposal[me] &&
+       answer[me] == proposal[me] && decided[LEADER(me)] == proposal[me] -> decided[me] = proposal[me] }
   /* The new engine needs every member. Each then takes the result of one that has it. */
-  :: d_step { IN(up, me) && call[me] != ALL && levelled[me] != call[me] &&
-       ALL_OF(call[me], decided, call[me]) && ALL_OF(call[me], answer, call[me]) &&
-       !(call[me] & ~up) ->
+  :: d_step { IN(up, me) && proposal[me] != ALL && levelled[me] != proposal[me] &&
+       ALL_OF(proposal[me], decided, proposal[me]) && ALL_OF(proposal[me], answer, proposal[me]) &&
+       !(proposal[me] & ~up) ->
 #ifndef NO_LEVELLING
-       result[me] = (IN(call[me], DONOR(call[me])) -> result[DONOR(call[me])] : 0);
+       result[me] = (IN(proposal[me], DONOR(proposal[me])) -> result[DONOR(proposal[me])] : 0);
 #endif
-       levelled[me] = call[me]; running[me] = call[me]; check() }
+       levelled[me] = proposal[me]; running[me] = proposal[me]; check() }
   /* The call can finish here once every member has made it in this epoch, whatever they do next. */
   :: d_step { IN(up, me) && running[me] && !result[me] &&
        (running[me] == ALL || ALL_OF(running[me], levelled, running[me])) ->

@@ -22,9 +22,9 @@ std::byte* bytes_of_array(nb::handle array, size_t bytes) {
   return static_cast<std::byte*>(PyArray_DATA(as_array(array)));
 }
 
-class Tally {
+class Accumulator {
  public:
-  Tally(Dtype dtype, Op op, size_t count) : sum_{dtype, op}, bytes_(count * size_of(dtype)) {}
+  Accumulator(Dtype dtype, Op op, size_t count) : sum_{dtype, op}, bytes_(count * size_of(dtype)) {}
 
   // Adds `result` to `total` and copies it to `last`. Either may be None.
   void enter(nb::handle result, nb::handle total, nb::handle last) const {
@@ -47,9 +47,9 @@ class Tally {
 
 void bind_ledger(nb::module_& module) {
   import_numpy();
-  nb::class_<Tally>(module, "Tally")
+  nb::class_<Accumulator>(module, "Accumulator")
       .def(nb::init<Dtype, Op, size_t>())
-      .def("enter", &Tally::enter, "result"_a, "total"_a.none(), "last"_a.none());
+      .def("enter", &Accumulator::enter, "result"_a, "total"_a.none(), "last"_a.none());
 }
 
 }  // namespace ssp

@@ -1,4 +1,4 @@
-"""Which process holds each rank, and whether it still counts. Rosters merge in any order."""
+"""Which process holds each rank, and whether it still counts. Such lists merge in any order."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Standing(IntEnum):
     LEFT = 3
 
 
-class Card(NamedTuple):
+class RankContact(NamedTuple):
     """Where a process listens."""
 
     addresses: list[str]
@@ -35,67 +35,71 @@ class Card(NamedTuple):
         return all(ipaddress.ip_address(address).is_loopback for address in self.addresses)
 
 
-class Seat(NamedTuple):
+class Holder(NamedTuple):
     since: int = 0
     """How many admissions the job had seen with this one. The most senior living process leads."""
     token: str = ""
     standing: int = Standing.ALIVE
-    card: Card | None = None
+    contact: RankContact | None = None
     reason: str = ""
     time: float = 0.0
 
     @classmethod
-    def decode(cls, fields: list[Any]) -> Seat:
-        seat = cls(*fields)
-        return seat._replace(card=seat.card and Card(*seat.card))
+    def decode(cls, fields: list[Any]) -> Holder:
+        holder = cls(*fields)
+        return holder._replace(contact=holder.contact and RankContact(*holder.contact))
 
     def precedence(self) -> tuple[int, str, int, bool]:
-        return self.since, self.token, self.standing, self.card is not None
+        return self.since, self.token, self.standing, self.contact is not None
 
 
-class Roster:
+class MemberList:
     def __init__(self, size: int) -> None:
-        self.seats = [Seat()] * size
+        self.holders = [Holder()] * size
         self.changes = 0
-        self.losses: dict[Process, Seat] = {}
-        """The seats of processes that were lost, until their owner takes them."""
+        self.losses: dict[Process, Holder] = {}
+        """The holders of processes that were lost, until their owner takes them."""
 
-    def merge(self, rank: int, seat: Seat) -> None:
-        old = self.seats[rank]
-        if seat.precedence() <= old.precedence():
+    def merge(self, rank: int, holder: Holder) -> None:
+        old = self.holders[rank]
+        if holder.precedence() <= old.precedence():
             return
-        if seat.token == old.token:
-            seat = seat._replace(card=seat.card or old.card)
-        elif old.standing == Standing.ALIVE and old.card:
+        if holder.token == old.token:
+            holder = holder._replace(contact=holder.contact or old.contact)
+        elif old.standing == Standing.ALIVE and old.contact:
             replaced = old._replace(standing=Standing.OUT, reason="it was replaced")
             self.losses[rank, old.token] = replaced._replace(time=time.time())
-        self.seats[rank] = seat
+        self.holders[rank] = holder
         self.changes += 1
-        if seat.standing != Standing.ALIVE:
-            self.losses[rank, seat.token] = seat
+        if holder.standing != Standing.ALIVE:
+            self.losses[rank, holder.token] = holder
 
     def strike(self, process: Process, standing: Standing, reason: str) -> None:
         """A process that is out keeps its first reason."""
-        seat = self.seats[process[0]]
-        if seat.token == process[1]:
-            when = seat.time or time.time()
-            struck = seat._replace(standing=standing, reason=seat.reason or reason, time=when)
+        holder = self.holders[process[0]]
+        if holder.token == process[1]:
+            when = holder.time or time.time()
+            struck = holder._replace(standing=standing, reason=holder.reason or reason, time=when)
             self.merge(process[0], struck)
 
-    def admit(self, process: Process, card: Card) -> None:
-        since = max(seat.since for seat in self.seats) + 1
-        self.merge(process[0], Seat(since, process[1], card=card))
+    def admit(self, process: Process, contact: RankContact) -> None:
+        since = max(holder.since for holder in self.holders) + 1
+        self.merge(process[0], Holder(since, process[1], contact=contact))
 
     def is_alive(self, process: Process) -> bool:
-        seat = self.seats[process[0]]
-        return seat.token == process[1] and seat.standing == Standing.ALIVE
+        holder = self.holders[process[0]]
+        return holder.token == process[1] and holder.standing == Standing.ALIVE
 
     def having(self, standing: Standing) -> list[Process]:
         """In order of rank."""
-        return [(r, seat.token) for r, seat in enumerate(self.seats) if seat.standing == standing]
+        return [
+            (r, holder.token)
+            for r, holder in enumerate(self.holders)
+            if holder.standing == standing
+        ]
 
     def leader(self) -> Process:
-        return min(self.having(Standing.ALIVE), key=lambda each: self.seats[each[0]].since)
+        return min(self.having(Standing.ALIVE), key=lambda each: self.holders[each[0]].since)
 
     def has_majority(self) -> bool:
         """Whether the living are most of those that are not known to be dead."""
