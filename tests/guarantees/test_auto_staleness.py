@@ -64,7 +64,7 @@ def test_rule_follows_a_change_within_100_steps(slow):
     assert seconds <= 1.05 * simulate(behind, CEILING)[0] and lags[:, 1:].mean() <= 2
     _, lags, bounds = simulate(np.concatenate([pauses, behind, pauses]))
     assert bounds[100:200].mean() >= 12 and bounds[500:].mean() >= 12
-    assert lags[300:400].max() <= 2
+    assert bounds[300:400].max() <= 2
 
 
 class AutoCase(Case):

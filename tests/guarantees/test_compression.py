@@ -168,3 +168,13 @@ def test_a_rank_that_ends_hands_over_what_it_held_back():
         late = job.run(contribute, 1, ranks=[0, 1])
         for parts in zip(early, late, job.run(flush_both, ranks=[0, 1]), strict=False):
             np.testing.assert_allclose(sum(parts), 2 * 8 * np.linspace(0, 1, 500), atol=1e-12)
+
+
+@on_ranks(6)
+def test_a_call_that_contributes_nothing_keeps_its_remainders(comm, name):
+    """A job with min_size makes such calls while ranks change."""
+    reduce = WeakAllreduce(name, 500, "float64", delivery="once", compression="int8")
+    x, idle = np.linspace(0, 1, 500), np.empty(500)
+    first = reduce(x)
+    reduce._state.pass_on(0, idle.ctypes.data, idle)
+    np.testing.assert_allclose(first + idle + reduce.flush(), comm.size * x, atol=1e-12)

@@ -170,7 +170,7 @@ void LockstepAllreduce::begin_flow(const Lane& lane, Stage& stage) {
       flow.cause = from.cause;
     }
   }
-  flow.contributors += stage.residual && stage.residual->owes;
+  flow.contributors += stage.residual && stage.residual->owes && !is_packed(flow.activities);
 }
 
 void LockstepAllreduce::gather_operands(const Lane& lane, const Stage& stage, size_t begin,

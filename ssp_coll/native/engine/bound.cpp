@@ -13,7 +13,7 @@ constexpr double kNegligibleShare = 0.03;
 // Waits are steady if most steps have one, or a few in a row have a long one.
 constexpr double kSteadyShare = 0.75;
 constexpr double kLongWaitShare = 0.2;
-constexpr uint64_t kSteadyLongWaits = 4;
+constexpr uint64_t kSteadyInARow = 4;
 constexpr double kPauseSteps = 2;
 constexpr double kLeadFading = 0.95;
 constexpr uint64_t kCalmSteps = 64;
@@ -47,12 +47,18 @@ void BoundRule::adapt(const Step& step) {
   spent_lead_ = std::max(kLeadFading * spent_lead_, double(lag_) - double(step.lag));
   lag_ = step.lag;
   const double usual = steps_ == 1 ? work : usual_work_;
+  const double lost_steps = step.waited / usual, paused_steps = work / usual - 1;
   usual_work_ = std::clamp(work, usual / 2, usual * 1.1);
+  pauses_ = paused_steps >= kPauseSteps ? pauses_ + 1 : 0;
+  if (pauses_ == kSteadyInARow) {  // This rank has become slower.
+    usual_work_ = work;
+    calm_steps_ = kCalmSteps;
+    return;
+  }
   long_waits_ = step.waited_anywhere > kLongWaitShare * step.length ? long_waits_ + 1 : 0;
 
-  const bool steady = hindered_share_ >= kSteadyShare || long_waits_ >= kSteadyLongWaits;
+  const bool steady = hindered_share_ >= kSteadyShare || long_waits_ >= kSteadyInARow;
   const bool paced = step.hears_of_pacesetter || sets_the_pace();
-  const double lost_steps = step.waited / usual, paused_steps = work / usual - 1;
   if (paced ? !steady && lost_steps >= kPauseSteps : step.waited > negligible) {
     raise_to(value_ + std::max(lost_steps, 1.0));
     calm_steps_ = 0;
@@ -80,7 +86,8 @@ void Bound::end_step(uint64_t clock, Trace* trace, uint32_t channel) {
   step_.waited_anywhere =
       std::clamp(waited_by_this_thread - waited_before_, step_.waited, step_.length);
   // No bound spares a round's first call its wait.
-  if (clock > 2) rule_->adapt(step_);
+  calls_ = clock == 1 ? 1 : calls_ + 1;
+  if (calls_ > 2) rule_->adapt(step_);
   step_.waited = 0;
   entered_ = relented_ = time;
   waited_before_ = waited_by_this_thread;

@@ -51,6 +51,7 @@ class BoundRule {
   uint64_t lag_ = 0;
   uint64_t steps_ = 0;
   uint64_t long_waits_ = 0;  // in a row
+  uint64_t pauses_ = 0;      // this rank's own, in a row
   uint64_t kept_until_ = 0;
   uint64_t calm_steps_ = 0;  // since the last reason to raise the bound
 };
@@ -90,6 +91,7 @@ class Bound {
   Instant entered_{};
   Instant relented_{};
   double waited_before_ = 0;  // anywhere, when the step began
+  uint64_t calls_ = 0;        // in this round, which a replacement rank enters at any clock
   uint64_t shown_ = 0;
 };
 
