@@ -76,8 +76,8 @@ class Exchange(ABC):
         """Gives a replacement the others' items, while they wait after a `finish`."""
         raise NotImplementedError
 
-    def bound(self) -> int:
-        """The staleness that "auto" allows this rank now."""
+    def stats(self) -> ssp_coll.Stats:
+        """Those of the name whose staleness may be "auto"."""
         raise NotImplementedError
 
     def blocked_seconds(self) -> float:
@@ -101,7 +101,7 @@ class _Ssp(Exchange):
     """Each block is a name, since a stale result mixes contributions of several clocks.
 
     The popular items' call bounds the staleness. A group's call goes on in the background, and is
-    collected after s clocks, or sooner if the group's next visit comes first.
+    collected once it has finished, at the latest after s clocks or before the group's next visit.
     """
 
     def __init__(
@@ -131,11 +131,11 @@ class _Ssp(Exchange):
             return _SharedBlock(name, rows, allreduce)
 
         self._popular = share(schedule.popular, job.staleness)
-        stale_visits = job.ceiling // schedule.longest_round
+        stale_visits = job.group_staleness // schedule.longest_round
         self._groups = {group: share(group, stale_visits) for group in schedule.groups}
         self._blocks = [self._popular, *self._groups.values()]
         self._pending: deque[tuple[int, _SharedBlock, ssp_coll.Request]] = deque()
-        self._staleness = job.staleness
+        self._bound = job.ceiling
         self._clock = 0
         self._communicator, self._device = comm, device
         self.transport = comm.transport
@@ -162,10 +162,14 @@ class _Ssp(Exchange):
         with self.in_library:
             self._popular.allreduce(update, out=self._popular.total)
         self._popular.apply(self._popular.total)
-        bound = self.bound() if self._staleness == "auto" else self._staleness
-        patience = min(bound, len(self._groups) - 1)
-        while self._pending and self._pending[0][0] + patience <= self._clock:
+        patience = min(self._bound, len(self._groups) - 1)
+        while self._pending and self._is_due(patience):
             self._apply_oldest()
+
+    def _is_due(self, patience: int) -> bool:
+        began, _, request = self._pending[0]
+        with self.in_library:
+            return began + patience <= self._clock or request.test()
 
     def _apply_oldest(self) -> None:
         _, block, request = self._pending.popleft()
@@ -190,8 +194,10 @@ class _Ssp(Exchange):
     def staleness_histogram(self) -> Counter[int]:
         return Counter(self._popular.allreduce.stats().staleness_histogram)
 
-    def bound(self) -> int:
-        return self._popular.allreduce.stats().bound
+    def stats(self) -> ssp_coll.Stats:
+        stats = self._popular.allreduce.stats()
+        self._bound = stats.bound
+        return stats
 
     def blocked_seconds(self) -> float:
         return sum(block.allreduce.stats().blocked_seconds for block in self._blocks)
@@ -244,8 +250,8 @@ class _Table(Exchange):
     def staleness_histogram(self) -> Counter[int]:
         return Counter(self._table.stats().staleness_histogram)
 
-    def bound(self) -> int:
-        return self._table.stats().bound
+    def stats(self) -> ssp_coll.Stats:
+        return self._table.stats()
 
     def blocked_seconds(self) -> float:
         return self._table.stats().blocked_seconds

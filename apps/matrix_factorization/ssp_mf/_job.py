@@ -52,6 +52,11 @@ class Job:
         return self.max_staleness if self.staleness == "auto" else self.staleness
 
     @property
+    def group_staleness(self) -> int:
+        """In clocks. A visit's worth of staleness costs accuracy even while no rank is late."""
+        return self.ceiling // 2 if self.staleness == "auto" else self.ceiling
+
+    @property
     def step_settings(self) -> dict[str, Any]:
         """The options that decide how far rows move, which a model remembers."""
         return {

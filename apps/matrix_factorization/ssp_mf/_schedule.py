@@ -76,13 +76,13 @@ class Schedule:
         """The group that an epoch's clock, counted from 0, trains beside the popular items."""
         return self._visited.get(clock)
 
-    def unseen_ratings(self, bound: int, ceiling: int) -> Floats:
+    def unseen_ratings(self, bound: int, group_staleness: int) -> Floats:
         """For each row, how many ratings all ranks may train before they must see each other's.
 
-        The popular items have the staleness `bound`, and the groups what follows from `ceiling`.
+        The popular items have the staleness `bound`, which also limits that of the groups.
         """
         shortest_round = self.clocks // self.rounds
-        stale_visits = min(ceiling // shortest_round, -(-bound // shortest_round))
+        stale_visits = min(group_staleness // shortest_round, -(-bound // shortest_round))
         share = np.full(len(self.items), (bound + 1) / self.clocks)
         share[: self.popular.start] = (stale_visits + 1) / self.rounds
         return np.asarray(self.row_counts * share, np.float32)

@@ -53,7 +53,9 @@ class ConstantRule:
     def __init__(
         self, job: Job, user_counts: NDArray[np.intp], schedule: Schedule, bound: int
     ) -> None:
-        self.item_ceilings: Floats = np.reciprocal(schedule.unseen_ratings(bound, job.ceiling))
+        self.item_ceilings: Floats = np.reciprocal(
+            schedule.unseen_ratings(bound, job.group_staleness)
+        )
         rates = np.minimum(job.lr, self.item_ceilings)
         self._users = _table(len(user_counts), job.lr, job.reg, job.lr, job.reg)
         self._items = _table(len(rates), rates, job.reg, rates, job.reg)
@@ -76,7 +78,9 @@ class AdaptiveRule:
         self, job: Job, user_counts: NDArray[np.intp], schedule: Schedule, bound: int
     ) -> None:
         others = max(1 - 1 / job.ranks, _TINY)  # A rank sees its own steps.
-        self.item_ceilings: Floats = 1 / (others * schedule.unseen_ratings(bound, job.ceiling))
+        self.item_ceilings: Floats = 1 / (
+            others * schedule.unseen_ratings(bound, job.group_staleness)
+        )
         self._user_counts = user_counts.astype(np.float32)
         self._item_counts = schedule.row_counts.astype(np.float32)
         self._job = job

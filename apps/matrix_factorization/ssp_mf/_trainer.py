@@ -158,13 +158,16 @@ class Trainer:
         return not self._alarmed()
 
     def _bound_for_steps(self, epochs_done: float) -> int:
-        """A bound that moves is noted, and rounded up to a power of two, so that few are met."""
+        """Under "auto", the most staleness that the next result can have, up to a power of two.
+
+        Steps that suited the bound itself would be too timid whenever the lead is not used.
+        """
         if self.job.staleness != "auto":
             return self.job.staleness
-        bound = self.exchange.bound()
-        if not self.bounds or self.bounds[-1][2] != bound:
-            self.bounds.append((epochs_done, self.training.read(), bound))
-        return min(1 << (bound - 1).bit_length(), self.job.ceiling)
+        stats = self.exchange.stats()
+        if not self.bounds or self.bounds[-1][2] != stats.bound:
+            self.bounds.append((epochs_done, self.training.read(), stats.bound))
+        return min(1 << stats.last_staleness.bit_length(), self.job.ceiling)
 
     def _state_for(self, epoch: int, bound: int) -> State:
         rule, upload = self.rule_for(bound), self.device.upload
