@@ -22,11 +22,12 @@ Plain take(std::string_view& bytes) {
 Relay::Relay(int rank, int size, Sockets& sockets)
     : rank_(rank), size_(size), overlay_(rank, size), sockets_(sockets), peers_(size) {}
 
-std::string Relay::wrap(Kind kind, int origin, int target, const std::vector<Mark>& marks,
+std::string Relay::wrap(Kind kind, int origin, int target, const std::vector<Precedence>& marks,
                         std::string_view message) {
   const Envelope envelope{kind, origin, target, static_cast<uint32_t>(marks.size())};
   std::string frame(reinterpret_cast<const char*>(&envelope), sizeof envelope);
-  for (const Mark& mark : marks) frame.append(reinterpret_cast<const char*>(&mark), sizeof mark);
+  for (const Precedence& mark : marks)
+    frame.append(reinterpret_cast<const char*>(&mark), sizeof mark);
   return frame.append(message);
 }
 
@@ -48,13 +49,13 @@ void Relay::send_through_overlay(int peer, std::string_view message) {
 
 void Relay::send_directly(int peer, std::string_view message) {
   unmarked_[peer] = ++peers_[peer].sent[kDirect];
-  const Mark mark{peer, peers_[peer].sent[kOverlay] + sent_to_all_};
+  const Precedence mark{peer, peers_[peer].sent[kOverlay] + sent_to_all_};
   sockets_.post(peer, FrameKind::relayed, wrap(Kind::direct, rank_, peer, {mark}, message));
 }
 
 void Relay::send_to_all(std::string_view message) {
   ++sent_to_all_;
-  std::vector<Mark> marks;
+  std::vector<Precedence> marks;
   for (const auto& [peer, count] : std::exchange(unmarked_, {})) marks.push_back({peer, count});
   const std::string frame = wrap(Kind::to_all, rank_, -1, marks, message);
   for (const auto& family : overlay_.families) {
@@ -64,7 +65,7 @@ void Relay::send_to_all(std::string_view message) {
 
 bool Relay::is_plausible(int from, const Envelope& envelope, size_t bytes_left) const {
   const auto [kind, origin, target, marks] = envelope;
-  if (origin < 0 || origin >= size_ || origin == rank_ || marks > bytes_left / sizeof(Mark)) {
+  if (origin < 0 || origin >= size_ || origin == rank_ || marks > bytes_left / sizeof(Precedence)) {
     return false;
   }
   if (kind == Kind::direct) return origin == from && target == rank_;
@@ -89,7 +90,7 @@ void Relay::receive(int from, std::string_view frame, Receiver& receiver) {
 
   uint64_t after = 0;
   for (uint32_t index = 0; index < marks; ++index) {
-    if (const auto mark = take<Mark>(message); mark.rank == rank_) after = mark.count;
+    if (const auto mark = take<Precedence>(message); mark.rank == rank_) after = mark.count;
   }
   if (kind == Kind::gone) {
     lose(origin, std::string(message), receiver);

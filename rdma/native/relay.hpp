@@ -55,7 +55,7 @@ class Relay {
     uint32_t marks;
   };
   // How many messages the origin had sent to `rank` the other way.
-  struct Mark {
+  struct Precedence {
     int64_t rank;
     uint64_t count;
   };
@@ -69,7 +69,8 @@ class Relay {
     bool told_broken = false, out_of_reach = false, ignored = false;
   };
 
-  static std::string wrap(Kind, int origin, int target, const std::vector<Mark>&, std::string_view);
+  static std::string wrap(Kind, int origin, int target, const std::vector<Precedence>&,
+                          std::string_view);
   bool is_plausible(int from, const Envelope&, size_t bytes_left) const;
   void post_towards(int target, std::string_view frame);
   void pass_on(int from, std::string_view frame);

@@ -123,7 +123,7 @@ void Switchboard::set_timeout(double seconds) {
 void Switchboard::call(int peer) {
   if (states_[peer] != State::idle) return;
   states_[peer] = State::wanted;
-  Call& call = calls_[peer];
+  Dialling& call = calls_[peer];
   call.attempts = std::vector<Attempt>(contacts_[peer].addresses.size());
   set_ticking(true);
   dial(peer, call);
@@ -140,7 +140,7 @@ void Switchboard::settle(int peer, Descriptor socket, std::string failure) {
 }
 
 // One address that hangs does not hold up the next.
-void Switchboard::dial(int peer, Call& call) {
+void Switchboard::dial(int peer, Dialling& call) {
   const Contact& contact = contacts_[peer];
   const size_t due = std::min(call.attempts.size(), call.ticks / kTicksPerAddress + 1);
   for (size_t index = 0; index < due; ++index) {
@@ -274,7 +274,7 @@ void Switchboard::set_ticking(bool ticking) {
   timerfd_settime(timer_.get(), 0, &schedule, nullptr);
 }
 
-std::vector<Switchboard::Outcome> Switchboard::serve() {
+std::vector<Switchboard::CallResult> Switchboard::serve() {
   Poller::Events events;
   bool callers_spoke = false;
   for (int index = 0, count = poller_.ready(events); index < count; ++index) {

@@ -29,7 +29,7 @@ struct Contact {
 class Switchboard {
  public:
   // A proved socket, or else why there will be none.
-  struct Outcome {
+  struct CallResult {
     int peer;
     Descriptor socket;
     std::string failure;
@@ -45,7 +45,7 @@ class Switchboard {
   void set_timeout(double seconds);
   // Readable while `serve` has work.
   int fd() const { return poller_.fd(); }
-  std::vector<Outcome> serve();
+  std::vector<CallResult> serve();
 
  private:
   // A connection that is not proved yet. Its methods throw Hangup when it is of no more use.
@@ -71,13 +71,13 @@ class Switchboard {
     std::optional<Line> line;
     std::string problem = "no answer";
   };
-  struct Call {
+  struct Dialling {
     std::vector<Attempt> attempts;  // by address
     size_t ticks = 0, unanswered_ticks = 0;
   };
   enum class State : uint8_t { idle, wanted, settled };
 
-  void dial(int peer, Call&);
+  void dial(int peer, Dialling&);
   void advance_call(int peer);
   bool advance(int peer, Line&);
   void accept_callers();
@@ -93,9 +93,9 @@ class Switchboard {
   Poller poller_;
   Descriptor listener_, timer_;
   std::vector<State> states_;  // by rank
-  std::map<int, Call> calls_;
+  std::map<int, Dialling> calls_;
   std::list<Line> callers_;  // the oldest first
-  std::vector<Outcome> outcomes_;
+  std::vector<CallResult> outcomes_;
   size_t patience_ticks_ = 0;
   bool ticking_ = false, listening_ = true;
 };
