@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from ssp_coll import _engine
 from ssp_coll._common.log import log
 from ssp_coll._elastic.allreduce import LastingAllreduce
+from ssp_coll._elastic.table import LastingTable
 from ssp_coll._runtime.blocked import read_note
 from ssp_coll._runtime.diagnosis import RankState, Survey, Wait, find_stuck_waits
 from ssp_coll._runtime.session import Session
@@ -62,25 +63,20 @@ class WayGiver:
             for wait in states[peer].waits
             if all(need[2] != _engine.FOREVER for need in wait.needs)  # No call ends a flush.
         }
-        names = {_key(name): name for name in self._names()}
+        held = [name for group in [*self._job.groups.values()] for name in [*group.names.values()]]
+        if any(isinstance(each, LastingTable) and each.fall_into_step(awaited) for each in held):
+            return True
+        names = {_key(name): name for name in held if isinstance(name, LastingAllreduce)}
         if unknown := {key for key in awaited - names.keys() if key and not self._given[key]}:
             self._given.update(unknown)
             return self._learn_names()
-        return any(self._give_way(name) for key, name in names.items() if key in awaited)
+        return any(self._give_way(name) for key, name in names.items() if key and key in awaited)
 
     def _learn_names(self) -> bool:
         """The peers wait in a first use. A change of epoch opens that name here too."""
         assert self._job.epoch
         self._job.ask_for_change(self._job.epoch)
         return True
-
-    def _names(self) -> list[LastingAllreduce]:
-        return [
-            name
-            for group in list(self._job.groups.values())
-            for name in list(group.names.values())
-            if isinstance(name, LastingAllreduce) and name.state
-        ]
 
     def _give_way(self, name: LastingAllreduce) -> bool:
         if self._given[_key(name)] >= _MOST_CALLS or not name.lock.acquire(blocking=False):
