@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import cycle
 from typing import Any, Literal
 
@@ -130,9 +130,9 @@ class Bucket:
         self.forget_values()
         update = self._read(room.take(*self._flat)).sub_(buffer)
         if self._lead is not None:
-            for lead, values, own in _chunks(self._lead, buffer, update):
-                values.sub_(lead)
-                lead.add_(own, alpha=1 - 1 / self._ranks)
+            for lead, wide, values, own in _widened(self._lead, buffer, update):
+                values.sub_(wide)
+                lead.copy_(wide.add_(own, alpha=1 - 1 / self._ranks))
         self._write(buffer)
         sent = buffer.copy_(update) if self._before_is_lent else update
         return self.allreduce.start(sent, out=update)
@@ -142,15 +142,15 @@ class Bucket:
         if self._lead is not None:
             # Fading like this, the lead holds about as many updates as the peers are late.
             lag = self.allreduce.stats().last_staleness
-            for lead, change in _chunks(self._lead, average):
-                change.add_(lead.mul_(lag / (lag + 1)))
+            for _, lead, change in _widened(self._lead.mul_(lag / (lag + 1)), average):
+                change.add_(lead)
         self._add(average)
 
     def settle(self, flushed: torch.Tensor) -> None:
         """Puts the last updates of a round in the place of the lead."""
         average = flushed.div_(self._divisor)
         if self._lead is not None:
-            for lead, change in _chunks(self._lead, average):
+            for _, lead, change in _widened(self._lead, average):
                 change.sub_(lead)
             self._lead.zero_()
         self._add(average)
@@ -262,11 +262,17 @@ def level(buckets: Sequence[Bucket], is_root: bool) -> None:
             bucket.take_values(flushed[bucket.name])
 
 
-def _chunks(*flats: torch.Tensor) -> Iterable[tuple[torch.Tensor, ...]]:
-    """On the host, arithmetic between two dtypes first makes whole copies in the wider one."""
-    if flats[0].is_cuda:
-        return [flats]
-    return zip(*(flat.split(_CHUNK) for flat in flats), strict=True)
+def _widened(lead: torch.Tensor, *flats: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Chunks of the lead, of a copy in the dtype of `flats`, and of those.
+
+    On the host, arithmetic between two dtypes would allocate such copies, and fragment the heap.
+    """
+    if lead.is_cuda:
+        yield lead, lead, *flats
+        return
+    wide = flats[0].new_empty(min(_CHUNK, len(lead)))
+    for own, *others in zip(*(flat.split(_CHUNK) for flat in (lead, *flats)), strict=True):
+        yield own, wide[: len(own)].copy_(own), *others
 
 
 def _forms(parameters: list[torch.Tensor]) -> list[tuple[Any, ...]]:
