@@ -29,7 +29,7 @@ _NOTHING = np.empty(0)
 _TOTALS = "calls", "blocked_seconds", "bytes_sent", "bytes_received", "copies", "memory_bytes"
 
 
-class Part(AllreduceState):
+class PartState(AllreduceState):
     def __init__(self, whole: CompoundState, number: int, kind: Kind) -> None:
         self.whole = whole
         self._number = number
@@ -62,7 +62,7 @@ class Part(AllreduceState):
 
 class CompoundState(AllreduceState):
     def _enter(self, follow_first_call: bool) -> None:
-        self.parts: list[Part] = []
+        self.parts: list[PartState] = []
         self._of_past_parts = Stats(algorithm=self.algorithm)
         super()._enter(follow_first_call)
 

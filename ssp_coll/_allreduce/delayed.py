@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ssp_coll import _engine
-from ssp_coll._allreduce.compound import CompoundState, Part
+from ssp_coll._allreduce.compound import CompoundState, PartState
 from ssp_coll._allreduce.fast_call import FastCall
 from ssp_coll._allreduce.request import Request
 from ssp_coll._allreduce.signature import native_spec
@@ -25,7 +25,7 @@ from ssp_coll._runtime.stats import Stats
 from ssp_coll._runtime.waiting import wait
 
 
-class _Turn(Part):
+class _Turn(PartState):
     def _spec(self) -> _engine.Spec:
         from ssp_coll._plans.streaming import in_flight_bytes
 
@@ -65,7 +65,7 @@ class _Due(Request):
 class DelayedState(CompoundState):
     def _enter(self, follow_first_call: bool) -> None:
         self._calls: list[FastCall] = []
-        self._in_flight: deque[tuple[Part, Request]] = deque()
+        self._in_flight: deque[tuple[PartState, Request]] = deque()
         self._clock = 0
         self._results = 0
         super()._enter(follow_first_call)
@@ -116,7 +116,7 @@ class DelayedState(CompoundState):
         self._next_part().check_idle()
         super().check_idle()
 
-    def _next_part(self) -> Part:
+    def _next_part(self) -> PartState:
         self.check_usable()
         self._open(self.kind)
         return self.parts[self._clock % len(self.parts)]

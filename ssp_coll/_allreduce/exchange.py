@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ssp_coll import _engine
-from ssp_coll._allreduce.compound import CompoundState, Part
+from ssp_coll._allreduce.compound import CompoundState, PartState
 from ssp_coll._allreduce.fast_call import FastCall
 from ssp_coll._allreduce.request import Request
 from ssp_coll._allreduce.signature import native_spec
@@ -220,7 +220,7 @@ class _Posts(Condition):
         return not self._silent
 
 
-class _Blocks(Part):
+class _Blocks(PartState):
     """The engine reads and writes each block in an array of its own, as bytes."""
 
     whole: ExchangeState
