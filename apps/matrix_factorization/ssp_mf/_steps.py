@@ -64,6 +64,10 @@ class ConstantRule:
         """The users' and the items' steps in the next epoch, as `_sgd.train` takes them."""
         return self._users, self._items
 
+    def tightened(self, item_steps: Floats) -> Floats:
+        """This rule's item steps, from those of a rule for a lower bound."""
+        return self._items
+
     def ceiling_scale(self, sampled_users: Floats) -> float:
         return 1.0
 
@@ -91,6 +95,12 @@ class AdaptiveRule:
             self._steps(self._user_counts, epochs_done, np.inf),
             self._steps(self._item_counts, epochs_done, self.item_ceilings),
         )
+
+    def tightened(self, item_steps: Floats) -> Floats:
+        """This rule's item steps, from those of a rule for a lower bound."""
+        steps = item_steps.copy()
+        np.minimum(steps[:, 2], self.item_ceilings, out=steps[:, 2])
+        return steps
 
     def _steps(self, counts: Floats, epochs_done: int, ceilings: Floats | float) -> Floats:
         penalties = self._job.reg * np.maximum(1, _FEWEST_PENALIZED / counts)

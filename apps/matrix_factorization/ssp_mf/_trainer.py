@@ -15,12 +15,13 @@ from ssp_coll.experiments._machine import mpi_library
 from ssp_mf._devices import Device, State
 from ssp_mf._exchange import Exchange, Stopwatch
 from ssp_mf._job import Job, JobFolder, Progress, RankReport, Share, peak_memory_bytes
-from ssp_mf._records import Indices, Records, Scale, as_bytes, squared_error
+from ssp_mf._records import Floats, Indices, Records, Scale, as_bytes, squared_error
 from ssp_mf._steps import AdaptiveRule, ConstantRule
 
 # Training has diverged when a clock's error is this many times the width of the rating scale.
 _DIVERGED_ERROR = 10
 _SAMPLED_USERS = 128
+_LEAST_AUTO_BOUND = 2  # for the steps, which would otherwise change at nearly every clock
 
 
 class _Clock(NamedTuple):
@@ -138,11 +139,14 @@ class Trainer:
     def _train_epoch(self, epoch: int) -> bool:
         """False if a rank has diverged. Then all that was under way has arrived."""
         job = self.job
-        states: dict[int, State] = {}
+        least = min(_LEAST_AUTO_BOUND, job.ceiling) if job.staleness == "auto" else job.staleness
+        user_steps, item_steps = self.rule_for(least).steps(epoch - 1)
+        self.state = self.state._replace(user_steps=self.device.upload(user_steps))
+        states = {least: self._state_for(least, item_steps)}
         for number, clock in enumerate(self.clocks):
-            bound = self._bound_for_steps(epoch - 1 + number / len(self.clocks))
+            bound = max(least, self._bound_for_steps(epoch - 1 + number / len(self.clocks)))
             if bound not in states:
-                states[bound] = self._state_for(epoch, bound)
+                states[bound] = self._state_for(bound, self.rule_for(bound).tightened(item_steps))
             self.state = states[bound]
             self._descend(clock)
             self._straggle((epoch - 1) * len(self.clocks) + number)
@@ -169,12 +173,9 @@ class Trainer:
             self.bounds.append((epochs_done, self.training.read(), stats.bound))
         return min(1 << stats.last_staleness.bit_length(), self.job.ceiling)
 
-    def _state_for(self, epoch: int, bound: int) -> State:
-        rule, upload = self.rule_for(bound), self.device.upload
-        user_steps, item_steps = map(upload, rule.steps(epoch - 1))
-        return self.state._replace(
-            user_steps=user_steps, item_steps=item_steps, item_ceilings=upload(rule.item_ceilings)
-        )
+    def _state_for(self, bound: int, item_steps: Floats) -> State:
+        steps, ceilings = map(self.device.upload, (item_steps, self.rule_for(bound).item_ceilings))
+        return self.state._replace(item_steps=steps, item_ceilings=ceilings)
 
     def _descend(self, clock: _Clock) -> None:
         self.exchange.fetch(clock.rows)
