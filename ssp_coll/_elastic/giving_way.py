@@ -57,15 +57,17 @@ class WayGiver:
         stuck = {wait.rank for wait in find_stuck_waits(survey)}
         if root.rank not in stuck:
             return True
-        awaited = {
-            survey.awaited(peer, wait).get(root.rank)
+        needs = [
+            (survey.awaited(peer, wait).get(root.rank), wait.needs)
             for peer in stuck - {root.rank}
             for wait in states[peer].waits
-            if all(need[2] != _engine.FOREVER for need in wait.needs)  # No call ends a flush.
-        }
+        ]
+        keys = [key for key, _ in needs]
         held = [name for group in [*self._job.groups.values()] for name in [*group.names.values()]]
-        if any(isinstance(each, LastingTable) and each.fall_into_step(awaited) for each in held):
+        if any(isinstance(each, LastingTable) and each.fall_into_step(keys) for each in held):
             return True
+        # No call ends a flush.
+        awaited = {key for key, each in needs if all(need[2] != _engine.FOREVER for need in each)}
         names = {_key(name): name for name in held if isinstance(name, LastingAllreduce)}
         if unknown := {key for key in awaited - names.keys() if key and not self._given[key]}:
             self._given.update(unknown)

@@ -20,6 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ssp_coll._bootstrap.build import wire_version
 from ssp_coll._bootstrap.job_folder import JobFolder
 from ssp_coll._plans import ALGORITHMS
 from support import chaos_rank
@@ -270,6 +271,7 @@ def main():
     parser.add_argument("--transport", help="the default is shm and tcp in turn")
     parser.add_argument("--only", choices=KINDS, help="one kind of event")
     options = parser.parse_args()
+    wire_version()  # Once for all forks, so that an edit to the sources does not part them.
     faults = Counter()
     for number in itertools.count(options.first_job):
         if faults.total() >= options.faults:

@@ -4,6 +4,7 @@ Each contribution, and each increment to the table, is a 1 in an element of its 
 shows exactly which were lost or counted twice.
 """
 
+import ctypes
 import faulthandler
 import json
 import mmap
@@ -29,6 +30,7 @@ ROUND_STEPS = 12
 TABLE_COLS = 16
 LEAVE = -1
 PHASES = ("init", "first use", "flush", "call")
+_PR_SET_PDEATHSIG = 1
 _PAUSE_SECONDS = 0.02
 _LONGEST_FUSE_SECONDS = {"init": 0.05, "first use": 0.003, "flush": 0.003, "call": 0.001}
 
@@ -151,6 +153,7 @@ class _Rank:
 
 
 def main(rank, setting, board, folder):
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     output = os.open(Path(folder, f"output-{rank}"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 2)
     faulthandler.enable(output)
