@@ -121,4 +121,5 @@ class Epoch:
         self.fail()
         with self._lock:
             self._shut = True
+            self._broadcasters.clear()  # The collector sees no cycle through their native part.
         self.root.driver.shut_down(0)

@@ -6,6 +6,7 @@ shows exactly which were lost or counted twice.
 
 import ctypes
 import faulthandler
+import gc
 import json
 import mmap
 import os
@@ -24,6 +25,7 @@ import numpy as np
 import ssp_coll
 import ssp_coll._api.lasting
 import ssp_coll._elastic.joining  # Imported here once, and not by every fork.
+from ssp_coll._elastic.epoch import Epoch
 
 MOST_STEPS = 4096
 ROUND_STEPS = 12
@@ -31,6 +33,7 @@ TABLE_COLS = 16
 LEAVE = -1
 PHASES = ("init", "first use", "flush", "call")
 _PR_SET_PDEATHSIG = 1
+_MOST_EPOCHS_KEPT = 4
 _PAUSE_SECONDS = 0.02
 _LONGEST_FUSE_SECONDS = {"init": 0.05, "first use": 0.003, "flush": 0.003, "call": 0.001}
 
@@ -119,6 +122,9 @@ class _Rank:
             self.table.flush()
             rows = self.table.get(range(size // TABLE_COLS))
             np.save(self.folder / f"table-{self.rank}.npy", rows)
+        gc.collect()
+        epochs = sum(isinstance(each, Epoch) for each in gc.get_objects())
+        assert epochs <= _MOST_EPOCHS_KEPT, f"{epochs} epochs are still in memory"
         return comm.close()
 
     def step(self, round_name):
