@@ -20,7 +20,7 @@ from ssp_coll._runtime.names import name_of
 from ssp_coll._runtime.session import Session
 from ssp_coll._runtime.stats import Stats
 from ssp_coll._table.arguments import Form
-from ssp_coll._table.replicas import Replicas, Salvage, place_copies
+from ssp_coll._table.replicas import Replicas, Salvage
 from ssp_coll._table.shard import Shard
 from ssp_coll._table.state import Turn
 
@@ -105,7 +105,7 @@ class LastingTable(Lasting):
             found._claim(form, replicas, cache_bytes)
             return found
         # Peers hear of the table only once it is filled, so a failing `init` sends nothing.
-        first = _first_copies(group, epoch, form, replicas, init)
+        first = table_move.first_copies(group, epoch, form, replicas, init)
         with group.lock:
             table = cls(group, name, form, replicas, cache_bytes)
             table.claimed, table._takes_part = True, group.job.arrived
@@ -114,7 +114,7 @@ class LastingTable(Lasting):
                 epoch = group.job.pause(after=epoch)
                 if table._whole or table.error:
                     break
-                first = _first_copies(group, epoch, form, replicas, init)
+                first = table_move.first_copies(group, epoch, form, replicas, init)
         except BaseException as error:
             table.poison(error)
             raise
@@ -262,13 +262,11 @@ class LastingTable(Lasting):
         old = self._built.get(number)
         behind = self._take_position(reports)
 
-        holders = [rank for rank in self.group.ranks if rank in epoch.members]
-        orders = _place(epoch, [r for r in holders if r not in epoch.leaving], self.replicas)
-        new = Replicas(epoch.rank, orders)
+        new = table_move.place(self.group, epoch, self.replicas)
+        leavers = sorted(rank for rank in epoch.leaving if consumed.get(rank))
         if epoch.rank in epoch.leaving:
-            return table_move.hand_over(epoch, salvage, old, new)
+            return table_move.hand_over(epoch, salvage, old, new) if old else None
         self._built[epoch.number] = new
-        leavers = [rank for rank in holders if rank in epoch.leaving]
         table_move.rebuild(epoch, salvage, old, new, leavers, self.form, self._opener(epoch, new))
         self._keep_only(epoch.number)
         self.rebuilds = (self.rebuilds or 0) + 1
@@ -296,7 +294,7 @@ class LastingTable(Lasting):
             try:
                 with self.lock:
                     epoch = self.epoch
-                    if self._live:
+                    if self._live and (self._takes_part or not takes_part):
                         try:
                             return action(self._live)
                         except UsageError:
@@ -400,19 +398,3 @@ class LastingTable(Lasting):
         for copy in reversed(live.copies):  # The last to be added sets `last_staleness`.
             total = add_stats(total, copy, self.group.ranks)
         return replace(total, memory_bytes=total.memory_bytes * len(live.copies))
-
-
-def _place(epoch: Epoch, holders: list[int], replicas: int) -> list[list[int]]:
-    hosts = [epoch.root.host_names[epoch.members.index(rank)] for rank in holders]
-    return place_copies(holders, hosts, replicas)
-
-
-def _first_copies(
-    group: LastingGroup, epoch: Epoch, form: Form, replicas: int, init: Callable[[Any], Any] | None
-) -> tuple[Replicas, Shard]:
-    holders = [rank for rank in group.ranks if rank in epoch.members]
-    first = Replicas(epoch.rank, _place(epoch, holders, replicas))
-    shard = first.new_shard(form, 0)
-    if init is not None:
-        shard.fill(init)
-    return first, shard

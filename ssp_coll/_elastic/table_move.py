@@ -1,18 +1,39 @@
-"""Brings a table's rows from one epoch's copies into the next one's, on the keeper's thread."""
+"""Places a table's copies in an epoch, and brings the rows there from the one before."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ssp_coll._elastic.epoch import Epoch
 from ssp_coll._table.arguments import Form
-from ssp_coll._table.replicas import Replicas, Rows, Salvage
+from ssp_coll._table.replicas import Replicas, Rows, Salvage, place_copies
 from ssp_coll._table.shard import Shard
+
+if TYPE_CHECKING:
+    from ssp_coll._elastic.group import LastingGroup
 
 Opener = Callable[[Sequence[Shard]], None]
 """Opens the new copies on these shards, or on zeros."""
+
+
+def place(group: LastingGroup, epoch: Epoch, replicas: int) -> Replicas:
+    """Copies on the ranks that stay, which have yet to be opened."""
+    holders = [r for r in group.ranks if r in epoch.members and r not in epoch.leaving]
+    hosts = [epoch.root.host_names[epoch.members.index(rank)] for rank in holders]
+    return Replicas(epoch.rank, place_copies(holders, hosts, replicas))
+
+
+def first_copies(
+    group: LastingGroup, epoch: Epoch, form: Form, replicas: int, init: Callable[[Any], Any] | None
+) -> tuple[Replicas, Shard]:
+    first = place(group, epoch, replicas)
+    shard = first.new_shard(form, 0)
+    if init is not None:
+        shard.fill(init)
+    return first, shard
 
 
 def rebuild(
@@ -45,12 +66,12 @@ def rebuild(
     new.mirror()
 
 
-def hand_over(epoch: Epoch, salvage: Salvage, old: Replicas | None, new: Replicas) -> None:
+def hand_over(epoch: Epoch, salvage: Salvage, old: Replicas, new: Replicas) -> None:
     """A rank that leaves has no place in the new copies, so one that stays adds its part."""
     if not new.orders[0]:
         return
     heir = [_heir(epoch.rank, new)]
-    for ids, values in salvage.rows(old) if old else ():
+    for ids, values in salvage.rows(old):
         for array in (np.array([len(ids)], np.int64), ids, values):
             epoch.copy(np.array(array), epoch.rank, heir)
     epoch.copy(np.zeros(1, np.int64), epoch.rank, heir)

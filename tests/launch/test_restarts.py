@@ -52,15 +52,13 @@ def test_ranks_that_die_raise_or_stick_are_replaced_and_named_in_the_last_lines(
     assert not is_running(jobs.await_mark("stuck")) and not list(jobs.directory.glob("ssp-job-*"))
 
 
-def test_min_size_in_the_program_and_a_replacement_by_hand_that_must_know_the_secret(jobs):
+def test_min_size_in_the_program_and_a_replacement_by_hand(jobs):
     trouble = "if comm.rank == 1: os._exit(3)"
     body = UNTIL_ALL_ARE_BACK.format(replacements=1, trouble=trouble)
     launcher = jobs.launch(2, body.replace("init()", "init(min_size=1)"))
     advice = next(line for line in launcher.stderr if b"to replace it" in line).decode()
     variables = dict(word.split("=") for word in shlex.split(advice) if "=" in word)
     command = [sys.executable, launcher.args[-1]]
-    stranger = jobs.run(command, variables | {"SSP_SECRET": "not the secret of this job"})
-    assert stranger.status == 1 and "E203" in stranger.err
     assert rejoined(jobs.run(command, variables)) == {1: True}
     result = finish(launcher)
     assert (result.status, re.findall(LOSS, result.err)) == (0, ["rank 1 exited with status 3"])

@@ -16,7 +16,7 @@ import ssp_coll
 from ssp_coll._table import file
 from ssp_coll._table.replicas import place_copies
 from ssp_coll._table.shard import Shard
-from support.ranks import Job
+from support.lasting import LastingJob
 
 ROWS, RANKS = 30_000, 5
 tables, added = {}, {}
@@ -90,6 +90,19 @@ def save_and_load(comm, name, path):
     return read(comm, name)
 
 
+def take_up(comm, name):
+    terms = {"staleness": 1, "init": lambda _: 1 / 0, "replicas": 2}
+    tables[name] = ssp_coll.Table(name, ROWS, RANKS + 1, "int64", **terms)
+    tables[name].clock()
+
+
+def meet_out_of_step(comm, name):
+    if not comm.rejoined:
+        tables[name].flush()
+    comm.barrier()
+    return tables[name].get(range(ROWS))
+
+
 def count_shards(comm):
     return sum(isinstance(each, Shard) for each in gc.get_objects())
 
@@ -99,43 +112,43 @@ def close(comm, name):
 
 
 @pytest.mark.parametrize("transport", ["shm", pytest.param("tcp", marks=pytest.mark.cluster)])
-def test_no_row_and_no_survivors_increment_is_lost(transport, tmp_path, monkeypatch):
-    monkeypatch.setenv("SSP_MIN_SIZE", "1")
-    monkeypatch.setenv("SSP_JOB_DIR", str(tmp_path / "job"))
-    monkeypatch.setenv("SSP_SOCKET_IFNAME", "lo")
-    alive = list(range(RANKS))
-
-    def check(name, results, ranks):
+def test_no_row_and_no_survivors_increment_is_lost(transport, tmp_path):
+    def check(name, results):
         rows = results[-1][0]
         assert (rows[:, -1] == first[name]).all()
-        for rank, (theirs, own) in zip(ranks, results, strict=True):
+        for rank, (theirs, own) in zip(job.living, results, strict=True):
             assert theirs is None or (theirs == rows).all()
             assert (rows[:, rank] == own).all()
         return rows
 
     def lose(rank, function, *arguments):
-        job.submit(function, *arguments, ranks=alive)
-        alive.remove(rank)
-        return check("two", job.values(alive), alive)
+        job.submit(function, *arguments)
+        job.forget(rank)
+        return check("two", job.values())
 
-    with Job(RANKS, transport=transport) as job:
+    with LastingJob(RANKS, 1, transport=transport) as job:
         copies = {"one": 1, "two": 2}
         first = {name: job.run(make, name, n)[0][0][:, -1] for name, n in copies.items()}
 
-        check("one", job.run(add, "one", goes=2, leaves=True), alive)
-        alive.remove(2)
+        check("one", job.run(add, "one", goes=2, leaves=True))
+        job.forget(2)
         lose(3, add, "two", 3)
-        for outcome in job.attempt(read, "one", ranks=alive):
+        for outcome in job.attempt(read, "one"):
             assert isinstance(outcome.error, ssp_coll.PeerLostError)
             assert (outcome.error.code, outcome.error.ranks) == ("E204", (3,))
-        job.run(close, "one", ranks=alive)
-        assert job.run(count_shards, ranks=alive) == [2] * len(alive)
+        job.run(close, "one")
+        assert job.run(count_shards) == [2, 2, 2]
 
-        job.run(close, "two", ranks=alive)
-        first["two"] = job.run(make, "two", 2, ranks=alive)[0][0][:, -1]
+        job.run(close, "two")
+        first["two"] = job.run(make, "two", 2)[0][0][:, -1]
         job.run(add_unconfirmed, "two", ranks=[4])
         before = lose(1, read_without, "two", 1)
         assert (lose(0, save_and_load, "two", tmp_path / "saved") == before).all()
+
+        # A replacement that comes to a barrier while the others flush must hold neither up.
+        job.replace(0)
+        job.run(take_up, "two", ranks=[0])
+        assert all((rows == before).all() for rows in job.run(meet_out_of_step, "two"))
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)
