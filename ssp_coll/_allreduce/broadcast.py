@@ -67,6 +67,10 @@ class Broadcaster:
                 self._header.poison(error)
             raise
 
+    def drop_native_part(self) -> None:
+        """The collector sees no cycle through it, such as one with a failed call's traceback."""
+        self._plain = None
+
     def _open(self) -> FastCall:
         session = self._session
         self._header = builtin_state(session, "broadcast", _engine.HEADER_WORDS)

@@ -121,5 +121,6 @@ class Epoch:
         self.fail()
         with self._lock:
             self._shut = True
-            self._broadcasters.clear()  # The collector sees no cycle through their native part.
+            for broadcaster in self._broadcasters.values():
+                broadcaster.drop_native_part()
         self.root.driver.shut_down(0)
