@@ -84,7 +84,10 @@ class WeakOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         local_seconds: float | None = None,
     ) -> None:
         # The base class is not initialised: groups, state and hooks are the wrapped optimizer's.
-        if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, WeakOptimizer):
+        # By name, since importing ZeRO is slow. It would step each shard on one rank's gradients.
+        kinds = {kind.__name__ for kind in type(optimizer).__mro__}
+        distributed = isinstance(optimizer, WeakOptimizer) or "ZeroRedundancyOptimizer" in kinds
+        if distributed or not isinstance(optimizer, torch.optim.Optimizer):
             raise UsageError(
                 f"optimizer must be a plain torch.optim optimizer, not {type(optimizer).__name__}",
                 fix="Pass one such as torch.optim.Adam(model.parameters()).",

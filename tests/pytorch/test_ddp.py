@@ -1,5 +1,7 @@
 """DistributedDataParallel on the backend, and WeakOptimizer taking over from it."""
 
+import warnings
+
 import pytest
 
 from ssp_coll import UsageError
@@ -110,6 +112,13 @@ def test_a_takeover_that_would_go_wrong_is_refused(comm):
     lonely = DistributedDataParallel(make_model(0), process_group=alone)
     with pytest.raises(UsageError, match="over 1 ranks"):
         wrap(lonely)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # from its own imports
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+    sharded = ZeroRedundancyOptimizer(make_model(0).parameters(), torch.optim.SGD, lr=0.1)
+    with pytest.raises(UsageError, match="not ZeroRedundancyOptimizer"):
+        WeakOptimizer(sharded)
 
     ddp = DistributedDataParallel(make_model(0))
     first = wrap(ddp.module[0])
