@@ -65,6 +65,7 @@ class Takeover:
     def check_nothing_is_left_out(self) -> None:
         """Not before the first step, by which a program has wrapped all its optimizers."""
         for ddp in () if self._checked else self._held:
+            _silence(ddp)  # One that was made later has set its flags since.
             for name, parameter in ddp.module.named_parameters():
                 reduced = parameter.requires_grad and name not in ddp.parameters_to_ignore
                 if reduced and not any(parameter in each._parameters for each in _active):
@@ -80,6 +81,7 @@ class Takeover:
         self._checked = False
         if self in _active and ddp not in _hooks:
             _hooks[ddp] = ddp.register_forward_pre_hook(_silence)
+            _silence(ddp)
 
     def _check(self, ddp: DistributedDataParallel) -> None:
         if (size := ddp.process_group.size()) != self._ranks:
@@ -92,8 +94,8 @@ class Takeover:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _silence(ddp: DistributedDataParallel, _inputs: Any) -> None:
-    """As `no_sync`, before each forward pass, since frameworks set these flags as they go."""
+def _silence(ddp: DistributedDataParallel, _inputs: Any = None) -> None:
+    """As `no_sync`. Frameworks set these flags as they go, and `ddp.forward(x)` runs no hook."""
     if ddp in _hooks:  # A copy of the module has the hook too, and parameters of its own.
         _check_obeys_no_sync(ddp)
         ddp.require_backward_grad_sync = ddp.require_forward_param_sync = False

@@ -87,6 +87,8 @@ def test_weak_optimizer_takes_over_and_gives_back(comm, ddp_comes):
     optimizer = WeakOptimizer(plain, staleness=2)
     if ddp_comes == "last":
         ddp, reductions = counted(model)
+        optimizer.step()
+    loss_on(ddp.forward, 0).backward()
     ddp.require_backward_grad_sync = True  # as frameworks do
     train(ddp, optimizer, comm.rank, range(3 * comm.rank))
     assert reductions == []
