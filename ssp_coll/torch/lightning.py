@@ -12,7 +12,8 @@ from ssp_coll._api.communicator import communicator_of
 from ssp_coll._errors import UsageError
 from ssp_coll.torch._backend.group import NAME
 from ssp_coll.torch._fit import Fit, check_options
-from ssp_coll.torch._tensors import copy_from
+from ssp_coll.torch._optimizer import _BROADCAST_BYTES
+from ssp_coll.torch._tensors import copy_from, partition
 
 __all__ = ["WeakStrategy"]
 
@@ -63,9 +64,9 @@ class WeakStrategy(DDPStrategy):  # type: ignore[misc]
                 f"The job has {comm.size} ranks, but Lightning's has {self.world_size}",
                 fix=f"Leave process_group_backend at {NAME!r}, or start the ranks with ssp-run.",
             )
-        for parameter in self.lightning_module.parameters():
-            if not parameter.requires_grad:  # An optimizer may not have it.
-                copy_from(0, [parameter], comm)
+        # Some may be in no optimizer, and hooks may copy the others before training starts.
+        for part in partition(self.lightning_module.parameters(), _BROADCAST_BYTES):
+            copy_from(0, part, comm)
 
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)

@@ -150,10 +150,11 @@ def run_lightning_example(rank, folder):
     assert_different_on_each_rank(batches[0])
     assert trainer.callback_metrics["error"] < 0.1
 
-    def fit(**options):
+    def fit(kind=example["Classifier"], **options):
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         trainer = type_of_trainer(strategy=example["WeakStrategy"](staleness=2), **quiet, **options)
-        trainer.fit(example["Classifier"](), example["points"](640, 0))
+        torch.manual_seed(rank)
+        trainer.fit(kind(), example["points"](640, 0))
         return trainer
 
     class Saver(example["ModelCheckpoint"]):
@@ -162,8 +163,12 @@ def run_lightning_example(rank, folder):
             saved = torch.load(path, weights_only=True)["state_dict"]
             torch.testing.assert_close(saved, trainer.model.state_dict(), rtol=0, atol=0)
 
+    class Probe(example["Classifier"]):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.net[-1].parameters(), 0.1)
+
     type_of_trainer, saver = type(trainer), Saver(f"{folder}/steps", every_n_train_steps=4)
-    unvalidated = fit(devices=2, max_steps=7, callbacks=[saver])
+    unvalidated = fit(Probe, devices=2, max_steps=7, callbacks=[saver])
     assert saver.best_model_path.endswith("step=4.ckpt")
     for each in trainer, unvalidated:
         assert_level(comm, each.model.state_dict().values())
