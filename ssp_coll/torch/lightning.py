@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning.pytorch import Callback
 from lightning.pytorch.strategies import DDPStrategy
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ssp_coll._api.communicator import communicator_of
 from ssp_coll._errors import UsageError
@@ -30,7 +31,7 @@ class WeakStrategy(DDPStrategy):  # type: ignore[misc]
 
     Raises:
         UsageError: `local_seconds` is given or, later, the Trainer's `devices` times `num_nodes`
-            is not the number of ranks that were started.
+            is not the number of ranks that were started, or a raw optimizer is stepped.
     """
 
     def __init__(
@@ -44,6 +45,8 @@ class WeakStrategy(DDPStrategy):  # type: ignore[misc]
         check_options(self._options)
         super().__init__(**{"process_group_backend": NAME, **kwargs})
         self._fit: Fit | None = None
+        self._stepping = False
+        self._watch: Any = None
 
     def set_world_ranks(self) -> None:
         planned = self.num_nodes * self.num_processes
@@ -77,7 +80,11 @@ class WeakStrategy(DDPStrategy):  # type: ignore[misc]
         fit = self._fit
         if fit:
             fit.before_step(optimizer)
-        result = super().optimizer_step(optimizer, *args, **kwargs)
+        outer, self._stepping = self._stepping, True
+        try:
+            result = super().optimizer_step(optimizer, *args, **kwargs)
+        finally:
+            self._stepping = outer
         if fit:
             fit.after_step(optimizer)
         return result
@@ -88,18 +95,41 @@ class WeakStrategy(DDPStrategy):  # type: ignore[misc]
 
     def on_exception(self, exception: BaseException) -> None:
         self._fit = None  # The other ranks would not come to a flush.
+        self._stop_watching()
 
     def _begin(self) -> None:
         self._fit = Fit(self.optimizers, self.lightning_module, self._options)
+        self._stop_watching()
+        # A hook on all optimizers, since one such as SAM steps another that it holds.
+        self._watch = register_optimizer_step_pre_hook(self._refuse_unseen_step)
+
+    def _refuse_unseen_step(self, optimizer: Any, *_: Any) -> None:
+        if self._stepping or not self.lightning_module.trainer.training:
+            return
+        if not _parameters_of(optimizer).isdisjoint(_parameters_of(*self.optimizers)):
+            raise UsageError(
+                "An optimizer was stepped without the strategy, so nothing averages its update",
+                fix="Call step() on what self.optimizers() returns, with use_pl_optimizer=True.",
+            )
+
+    def _stop_watching(self) -> None:
+        watch, self._watch = self._watch, None
+        if watch:
+            watch.remove()
 
     def _flush(self) -> None:
         if self._fit:
             self._fit.flush()
 
     def _end(self) -> None:
+        self._stop_watching()
         fit, self._fit = self._fit, None
         if fit:
             fit.close()
+
+
+def _parameters_of(*optimizers: Any) -> set[Any]:
+    return {p for each in optimizers for group in each.param_groups for p in group["params"]}
 
 
 class _Ends(Callback):  # type: ignore[misc]

@@ -175,6 +175,19 @@ def run_lightning_example(rank, folder):
     with pytest.raises(UsageError, match=r"2 ranks.* 3"):
         fit(devices=3)
 
+    class Manual(example["Classifier"]):
+        automatic_optimization = False
+
+        def training_step(self, batch):
+            self.manual_backward(super().training_step(batch))
+            self.optimizers(use_pl_optimizer=self.global_step < 2).step()
+            stepped.append(self.global_step)
+
+    stepped = []
+    with pytest.raises(UsageError, match="stepped without the strategy"):
+        fit(Manual, devices=2, max_epochs=1, enable_checkpointing=False)
+    assert stepped == [1, 2]
+
 
 @needs("lightning")
 def test_the_lightning_example_ends_level_and_resumes(job, tmp_path):
