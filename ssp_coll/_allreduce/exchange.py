@@ -75,7 +75,13 @@ class ExchangeState(CompoundState):
     _topic = ""
     """Where this rank has a post that a peer may still need."""
 
-    def check_blocks(self, blocks: dict[int, View]) -> None:
+    def fit_blocks(self, blocks: dict[int, View]) -> None:
+        """Gives Python numbers their block's dtype, and refuses any other change of the blocks."""
+        for peer, first in (self._sends or {}).items():
+            block = blocks.get(peer)
+            number = block.array.item() if block and block.kind.form == "number" else None
+            if number is not None and views.fits(number, first.dtype):
+                blocks[peer] = views.view_number(number, first.dtype)
         sends = {
             peer: _Block(tuple(block.array.shape), block.dtype) for peer, block in blocks.items()
         }
@@ -99,7 +105,7 @@ class ExchangeState(CompoundState):
     def connect(self, blocks: dict[int, View], kind: Kind) -> FastCall:
         """What makes the calls. The first time, it waits until every rank has posted."""
         self.check_usable()
-        self.check_blocks(blocks)
+        self.fit_blocks(blocks)
         if self._fast_call:
             return self._fast_call
         with self.session.names.lock:
@@ -262,7 +268,7 @@ class _Blocks(PartState):
     def start(self, x: Any, out: Any, *, blocking: bool = False) -> Request:
         self.check_usable()
         blocks = view_blocks(x, self.session.size)
-        self.whole.check_blocks(blocks)
+        self.whole.fit_blocks(blocks)
         kinds = {peer: blocks[peer].kind for peer in self._sent}
         device = self._device = next(iter(kinds.values()), self.kind).own_view_of(self._device)
         sources = [device.plain(blocks[peer].array) for peer in self._sent]

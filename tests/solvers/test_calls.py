@@ -82,6 +82,8 @@ def test_each_block_has_its_own_shape_and_dtype_and_only_it_is_sent(comm, name):
     for _ in range(2):
         got = weak_exchange(pair.get(comm.rank, {}), f"{name} pair")
         assert got == {1: {2: 7}, 2: {1: 1.5}}.get(comm.rank, {})
+    for number in np.float32(0.5), 1.5, 0:  # As in an allreduce, a number takes the name's dtype.
+        assert weak_exchange({comm.rank ^ 1: number}, f"{name} edge") == {comm.rank ^ 1: number}
 
 
 @on_ranks(4)
