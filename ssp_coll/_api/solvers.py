@@ -12,6 +12,7 @@ from ssp_coll._allreduce.signature import make_signature
 from ssp_coll._api.by_name import fast_call_for, open_state, with_native_front
 from ssp_coll._api.communicator import Communicator, session_of
 from ssp_coll._arrays import views
+from ssp_coll._arrays.dtypes import DTYPES
 from ssp_coll._common.checks import check_name
 from ssp_coll._errors import UsageError
 from ssp_coll._runtime.observer import timed
@@ -161,7 +162,7 @@ def _real(argument: str, value: Any) -> float:
     except UsageError:
         found = f"a {type(value).__name__}"
     else:
-        if array.shape == () and not dtype.startswith("complex"):
+        if array.shape == () and dtype in DTYPES and not dtype.startswith("complex"):
             return float(value)
         found = f"of shape {tuple(array.shape)} and dtype {dtype}"
     raise UsageError(f"{argument} must be one real number, not {found}", fix="Pass a norm.")

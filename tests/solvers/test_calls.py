@@ -141,6 +141,7 @@ def test_bad_arguments_send_nothing(comm, name):
         (lambda: weak_allreduce(x, f"{name} rows"), "first used with weak_allgather"),
         (lambda: weak_allreduce(x, name, staleness=2000, delivery="delayed"), "0 to 1024"),
         (lambda: converged(x, name, tolerance=1), "residual must be one real number"),
+        (lambda: converged(np.array("0"), name, tolerance=1), "residual must be one real number"),
         (lambda: converged(1, name, tolerance="1"), "tolerance must be one real number"),
         (lambda: converged(1, name, tolerance=np.nan), "NaN"),
     ]:
