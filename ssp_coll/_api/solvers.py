@@ -35,10 +35,11 @@ def weak_allgather(
 
     Returns:
         `out`, or else a new array of shape `(size, *x.shape)`, whose row r is from rank r. A rank
-        that flushed or ended before its first call of the round leaves zeros.
+        that is flushing or has ended, and made no call in this round, leaves zeros.
 
     Raises:
         UsageError: An argument is bad or differs from the first call's. Nothing was sent.
+        MismatchError: The ranks' terms differ, or one has ended without ever using the name.
         SspError: The wait can never end; see `ssp_coll.weak_allreduce`.
     """
     terms = {"staleness": staleness}
@@ -88,12 +89,13 @@ def weak_exchange(
         comm: The communicator, if not the default one.
 
     Returns:
-        A new array from each peer, of the kind that was sent to it. A peer that flushed or ended
-        before its first call of the round is left out.
+        A new array from each peer, of the kind that was sent to it. A peer that is flushing or has
+        ended, and made no call in this round, is left out.
 
     Raises:
         UsageError: An argument is bad or differs from the first call's. Nothing was sent.
-        MismatchError: A rank names a peer that does not name it.
+        MismatchError: A rank names a peer that does not name it, or has ended without ever using
+            the name.
         SspError: The wait can never end; see `ssp_coll.weak_allreduce`.
     """
     check_name(name)
@@ -123,7 +125,8 @@ def converged(
     """Tells all ranks, at the same call, that a stale iteration has converged.
 
     It learns of each call's residuals `staleness` calls later, and so makes no rank wait that the
-    iteration itself would not. A flush of the name starts the count again.
+    iteration itself would not. Flush the name before another solve uses it: that starts the count
+    again, and without it the next `staleness` calls answer for the solve before.
 
     Args:
         residual: This rank's residual at this step. A NaN is above any tolerance.
