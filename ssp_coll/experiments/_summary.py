@@ -209,13 +209,15 @@ def _worst_final(outcomes: Iterable[Outcome], goal: Goal) -> float:
 
 
 def _is_backwards(reference: Iterable[Outcome], goal: Goal) -> bool:
-    """Whether most runs begin at the target and move away. Without a trend, the name decides."""
+    """Whether most runs begin at the target and move away. On a plateau, the name decides."""
     curves = [curve for outcome in reference if (curve := curve_of(outcome, goal.metric))]
+    minimizes_score = not goal.maximize and bool(_SCORE.search((goal.metric or "").lower()))
     if curves and all(curve[0].value == curve[-1].value for curve in curves):
-        return not goal.maximize and bool(_SCORE.search((goal.metric or "").lower()))
+        return minimizes_score
     leaving = sum(
-        _meets(curve[0].value, goal) and _sign(goal) * (curve[-1].value - curve[0].value) > 0
+        minimizes_score or _sign(goal) * (curve[-1].value - curve[0].value) > 0
         for curve in curves
+        if _meets(curve[0].value, goal)
     )
     return 2 * leaving > len(curves)
 

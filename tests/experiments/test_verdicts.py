@@ -53,6 +53,15 @@ def test_a_goal_that_points_the_wrong_way_gets_no_best(report, values, metric, m
     assert "Best: ssp s=4" in report(pytest.fail, maximize=not maximize)[0]
 
 
+def test_an_accuracy_that_ends_below_its_first_record_gets_no_best(report):
+    text, rows = report(stale_is_faster((0.951, 0.96, 0.95), "accuracy"))
+    assert "add --maximize" in text and not any(row["best"] for row in rows)
+
+
+def test_a_score_that_training_lowers_is_judged(report):
+    assert "Best: ssp s=4" in report(stale_is_faster(FALLING, "brier_score"))[0]
+
+
 def test_a_lead_within_the_spread_is_no_best(report):
     text, rows = report(lambda setting, seed: outcome(8 - setting.staleness / 10 + seed))
     assert "No clear best: ssp s=4" in text and "Within the spread of it: ssp s=0" in text
