@@ -44,9 +44,12 @@ def check_bound(staleness: Any, max_staleness: Any) -> tuple[int, bool]:
 
 def as_arguments(terms: dict[str, Any]) -> dict[str, Any]:
     """A name's terms as a caller spells them, for messages."""
-    spelled = {field: value for field, value in terms.items() if field != "auto_staleness"}
-    if terms.get("auto_staleness"):
-        spelled |= {"staleness": "auto", "max_staleness": terms["staleness"]}
+    spelled: dict[str, Any] = {}
+    for field, value in terms.items():
+        if field == "staleness" and terms.get("auto_staleness"):
+            spelled |= {"staleness": "auto", "max_staleness": value}
+        elif field != "auto_staleness":
+            spelled[field] = value
     return spelled
 
 

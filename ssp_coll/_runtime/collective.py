@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ssp_coll import _engine
+from ssp_coll._common.checks import as_arguments
 from ssp_coll._common.wording import list_ranks
 from ssp_coll._errors import MismatchError, SspError, UsageError
 from ssp_coll._runtime.meetings import FLUSH_ALL, unknown_flush
@@ -145,13 +146,17 @@ class Collective:
         """Words what the engine has found."""
         offers = self.session.driver.offers(self.key)
         numbers = self.session.numbers
-        terms = {numbers[rank]: json.loads(offer.signature) for rank, offer in offers.items()}
-        own = terms[self.session.number] = json.loads(json.dumps(self._terms))
+        signatures = {numbers[rank]: offer.signature for rank, offer in offers.items()}
+        signatures[self.session.number] = json.dumps(self._terms)
+        terms = {rank: as_arguments(json.loads(text)) for rank, text in signatures.items()}
+        own = terms[self.session.number]
         same_kind = all(theirs["kind"] == own["kind"] for theirs in terms.values())
         differences: list[str] = []
         for field in own if same_kind else ["kind"]:
             ranks_by_value = defaultdict(list)
             for rank, theirs in sorted(terms.items()):
+                if field not in theirs:  # Only "auto" has a ceiling.
+                    continue
                 value = theirs[field]
                 ranks_by_value[tuple(value) if isinstance(value, list) else value].append(rank)
             # Ranks that differ in another term are bound to choose other plans too.

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ssp_coll
-from ssp_coll import Table, UsageError, WeakAllreduce, weak_allreduce
+from ssp_coll import MismatchError, Table, UsageError, WeakAllreduce, weak_allreduce
 from ssp_coll._engine import BoundRule
 from support.clocks import Case
 from support.ranks import Job, on_ranks
@@ -153,6 +153,19 @@ def test_arguments(comm, name):
     with pytest.raises(UsageError, match="max_staleness=16, not 8"):
         weak_allreduce(1.0, name, staleness="auto", max_staleness=8, delivery="once")
     assert ssp_coll.stats(f"{name} fixed").bound == 20
+
+
+def open_with_own_terms(comm):
+    options = {"staleness": 4 if comm.rank else "auto", "max_staleness": 4, "delivery": "once"}
+    with pytest.raises(MismatchError) as caught:
+        weak_allreduce(1.0, "x", **options)
+    return str(caught.value)
+
+
+def test_a_mismatch_names_the_arguments_as_they_were_given():
+    with Job(2) as job:
+        for message in job.run(open_with_own_terms):
+            assert "'x': staleness is 'auto' on rank 0 but 4 on rank 1." in message
 
 
 def run_ahead(comm):
