@@ -275,7 +275,7 @@ class AllreduceCalls(Lasting):
         self.check_usable()
         if not self.lock.acquire(blocking=block):
             return
-        lock, epoch, failure = self.lock, self.epoch, None
+        epoch, failure = self.epoch, None
         try:
             if request := operation.request:
                 if block:
@@ -286,7 +286,7 @@ class AllreduceCalls(Lasting):
         except SspError as error:
             operation.request, failure = None, error
         finally:
-            lock.release()
+            self.lock.release()
         if failure:
             self.check_usable()
             self.job.note_failure(epoch, failure)

@@ -154,40 +154,50 @@ class LastingJob:
         self.pause().root.set_timeout(seconds)
 
     def leave(self) -> None:
-        self._disown_calls()
-        self._leaving = True
-        with self._changed:
-            while not self.membership.over:
-                if self.epoch and not self.changing:
-                    self.ask_for_change(self.epoch)
-                self._changed.wait(SIGNAL_CHECK_SECONDS)
-        # If the whole job has notice, those that go last find too few ranks to hand over to.
-        self._error_raised |= isinstance(self.membership.error, PeerLostError)
-        self._stop("")
+        with self._calls_disowned():
+            self._leaving = True
+            with self._changed:
+                while not self.membership.over:
+                    if self.epoch and not self.changing:
+                        self.ask_for_change(self.epoch)
+                    self._changed.wait(SIGNAL_CHECK_SECONDS)
+            # If the whole job has notice, those that go last find too few ranks to hand over to.
+            self._error_raised |= isinstance(self.membership.error, PeerLostError)
+            self._stop("")
 
     def close(self, failure: str) -> None:
         """Unless this rank has failed, it serves until all the living have ended."""
-        self._disown_calls()
-        try:
-            if not (failure or self.membership.over):
-                self.world.end()
-                self.membership.end()
-                with self._changed:
-                    while not self.membership.over:
-                        self._changed.wait(SIGNAL_CHECK_SECONDS)
-        except BaseException as error:
-            failure = describe_exit(error) or "it was interrupted while it served"
-            raise
-        finally:
-            self._stop(failure)
+        with self._calls_disowned():
+            try:
+                if not (failure or self.membership.over):
+                    self.world.end()
+                    self.membership.end()
+                    with self._changed:
+                        while not self.membership.over:
+                            self._changed.wait(SIGNAL_CHECK_SECONDS)
+            except BaseException as error:
+                failure = describe_exit(error) or "it was interrupted while it served"
+                raise
+            finally:
+                self._stop(failure)
 
-    def _disown_calls(self) -> None:
-        """A signal handler may end this rank from inside a call, which then never goes on."""
-        for group in list(self.groups.values()):
-            for name in list(group.names.values()):
-                if name.lock._is_owned():  # type: ignore[attr-defined]
-                    name.lock = threading.RLock()
-                    name.poison(UsageError("The communicator is closed", code="E104"))
+    @contextmanager
+    def _calls_disowned(self) -> Iterator[None]:
+        """A signal handler may end this rank from inside a call, which then never goes on.
+
+        The keeper may already be waiting for that call's locks, so they are let go meanwhile.
+        """
+        groups = list(self.groups.values())
+        locks: list[Any] = [self._changed, self.reporting, *(group.lock for group in groups)]
+        for name in (name for group in groups for name in list(group.names.values())):
+            if name.lock._is_owned():  # type: ignore[attr-defined]
+                name.poison(UsageError("The communicator is closed", code="E104"))
+                locks.append(name.lock)
+        with ExitStack() as stack:
+            for lock in locks:
+                if lock._is_owned():
+                    stack.callback(lock._acquire_restore, lock._release_save())
+            yield
 
     def _stop(self, failure: str) -> None:
         """Raises an error of the job's that the program has not been told of."""

@@ -116,3 +116,32 @@ def test_srun_is_told_to_keep_the_step(capsys):
     launch(["-c", ""], LaunchOptions(2, launcher="srun", min_size=1, dry_run=True))
     words = set(shlex.split(capsys.readouterr().out))
     assert {"SSP_MIN_SIZE=1", "--kill-on-bad-exit=0", "--no-kill", "--wait=0"} <= words
+
+
+def test_a_handler_inside_a_call_leaves_after_another_rank_has_begun_to(jobs):
+    body = """
+        comm = ssp_coll.init()
+        step = ssp_coll.WeakAllreduce("step", (), "int64", delivery="once")
+
+        def on_notice(*_):
+            mark("saving", os.getpid())
+            while not comm._job.changing:  # Rank 1 leaves during this rank's checkpoint.
+                time.sleep(0.01)
+            time.sleep(0.3)
+            comm.leave()
+            sys.exit()
+
+        signal.signal(signal.SIGALRM, on_notice)
+        step(1)
+        if comm.rank == 1:
+            await_mark("saving")
+            comm.leave()
+            sys.exit()
+        if comm.rank == 2:
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+        while len(comm.alive) > 1:
+            step(1)
+        report(alive=comm.alive)
+    """
+    result = finish(jobs.launch(3, body, "--min-size", 1))
+    assert result.status == 0 and [each["alive"] for each in result.reports] == [[0]], result
