@@ -116,7 +116,7 @@ class LastingJob:
             due, self._warnings = self._warnings, []
             self.calm, epoch = True, self.epoch
         for message in due:
-            warnings.warn(message, RankLostWarning, stacklevel=4)
+            _warn_of_loss(message)
         assert epoch
         return epoch
 
@@ -400,6 +400,15 @@ class LastingJob:
             ]
             self.epoch, self.changing, self.calm = epoch, False, not self._warnings
             self._changed.notify_all()
+
+
+def _warn_of_loss(message: str) -> None:
+    """At the program's own line, and each time: `warn` would show the same words only once."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("ssp_coll."):
+        frame = frame.f_back
+    place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "")
+    warnings.warn_explicit(message, RankLostWarning, *place)
 
 
 @contextmanager

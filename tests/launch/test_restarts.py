@@ -145,3 +145,4 @@ def test_a_handler_inside_a_call_leaves_after_another_rank_has_begun_to(jobs):
     """
     result = finish(jobs.launch(3, body, "--min-size", 1))
     assert result.status == 0 and [each["alive"] for each in result.reports] == [[0]], result
+    assert re.search(r"RankLostWarning: Lost rank 2.*\n\[0\]   step\(1\)\n", result.err)
