@@ -293,9 +293,9 @@ class LastingJob:
             if self.rank in (ranks := next(iter(theirs.values()))["ranks"]):
                 self.group(tag, ranks).level(epoch, theirs)
         if epoch.leaving:
-            self.membership.gather(
-                proposal, next(steps), None
-            )  # Now nobody needs a leaver's state.
+            self.membership.leavers |= {p for p in proposal.members if p[0] in epoch.leaving}
+            self.membership.gather(proposal, next(steps), None)
+            # Now nobody needs a leaver's state.
             if self.rank in epoch.leaving:
                 self.membership.resign(Standing.LEFT, "it has left")
             return None

@@ -64,6 +64,8 @@ class Membership:
         """Why the job is over for this rank, unless it has finished or this rank has left."""
         self.losses: list[tuple[int, Holder]] = []
         """For the owner to take."""
+        self.leavers: frozenset[Process] = frozenset()
+        """They have handed over. One whose leader leaves too has nobody to tell of its end."""
         self.was_answered = False
         self._links, self._terms, self._folder = links, terms, folder
         self._admitted = not me[1]
@@ -167,7 +169,10 @@ class Membership:
                         self._hear(sender, fields)
                     for loss in lost if self._admitted and not self.over else ():
                         self._wary |= loss.standing is Standing.OUT
-                        self.member_list.strike(*loss)
+                        if loss.standing is Standing.DEAD and loss.process in self.leavers:
+                            self.member_list.strike(loss.process, Standing.LEFT, "it has left")
+                        else:
+                            self.member_list.strike(*loss)
                     if not self._admitted:
                         self._gone |= {loss.process for loss in lost}
         except Exception as error:

@@ -146,3 +146,20 @@ def test_a_handler_inside_a_call_leaves_after_another_rank_has_begun_to(jobs):
     result = finish(jobs.launch(3, body, "--min-size", 1))
     assert result.status == 0 and [each["alive"] for each in result.reports] == [[0]], result
     assert re.search(r"RankLostWarning: Lost rank 2.*\n\[0\]   step\(1\)\n", result.err)
+
+
+def test_ranks_that_leave_together_with_the_leader_are_not_taken_for_dead(jobs):
+    body = """
+        comm = ssp_coll.init()
+        comm.barrier()
+        if comm.rank < 2:
+            comm._job._leaving = True  # So that both go in one change.
+            mark(f"leaving-{comm.rank}")
+            await_mark(f"leaving-{1 - comm.rank}")
+            comm.leave()
+        else:
+            while len(comm.alive) > 1:
+                time.sleep(0.02)
+    """
+    result = finish(jobs.launch(3, body, "--min-size", 1))
+    assert sorted(re.findall(LOSS, result.err)) == ["rank 0 left", "rank 1 left"], result
