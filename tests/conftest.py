@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -21,6 +22,15 @@ def shared_jobs():
             stack.enter_context(job).end()
         for job in jobs.values():
             assert job.statuses() == [0] * job.size
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    lines = Path(__file__).with_name("slow.txt").read_text().splitlines()
+    slow = re.compile("|".join(line for line in lines if not line.startswith("#")))
+    for item in items:
+        if slow.search(item.nodeid):
+            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

@@ -25,7 +25,8 @@ def python_frames_in(call):
 
 def test_the_function_has_its_signature_and_manual():
     assert str(inspect.signature(weak_allreduce)) == (
-        "(x, name, *, staleness=0, op='sum', delivery=None, algorithm='auto', out=None, comm=None)"
+        "(x, name, *, staleness=0, max_staleness=16, op='sum', delivery=None, algorithm='auto', "
+        "compression=None, out=None, comm=None)"
     )
     assert weak_allreduce.__doc__.startswith("Reduces `x` over all ranks")
     assert pickle.loads(pickle.dumps(weak_allreduce)) is weak_allreduce

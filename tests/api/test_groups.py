@@ -167,14 +167,20 @@ def broadcast_in(comm, group, root=1):
     return kept[group].broadcast(comm.rank, root)
 
 
+def set_timeout(comm, seconds):
+    ssp_coll.init(timeout=seconds)
+
+
 def test_errors_give_the_jobs_numbers_and_the_group():
-    with Job(4, timeout=2) as job:
+    with Job(4) as job:
         job.run(make_grid)
         job.submit(call_in, "row", 1, ranks=[2])
         job.submit(call_in, "row", 1.0, ranks=[3])
         for outcome in job.outcomes([2, 3]):
             assert_raised(outcome, MismatchError, "group of ranks 2, 3", "on rank 3", ranks=[2, 3])
+        job.run(set_timeout, 2, ranks=[1])
         [late] = job.attempt(call_in, "column", ranks=[1])
+        job.run(set_timeout, 60, ranks=[1])
         assert_raised(late, CollectiveTimeout, "rank 1 waits", "group of ranks 1, 3", ranks=[3])
 
         job.end([0])  # It holds nobody up in its groups either.

@@ -100,7 +100,10 @@ def test_ranks_in_the_namespace_end_with_the_command(tmp_path, number):
     (tmp_path / "idle.py").write_text("import os, time; print(os.getpid()); time.sleep(100)")
     command = [sys.executable, "-m", "ssp_coll", "sweep", "-n", "1", "--staleness", "0"]
     with subprocess.Popen(
-        [*command, "--bandwidth", "1", "idle.py"], cwd=tmp_path, stdout=subprocess.PIPE
+        [*command, "--bandwidth", "1", "idle.py"],
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # `&` has it ignored.
     ) as sweep:
         rank = Path("/proc", sweep.stdout.readline().split()[-1].decode())
         assert (rank / "ns/net").readlink() != Path("/proc/self/ns/net").readlink()

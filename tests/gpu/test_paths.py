@@ -145,7 +145,7 @@ def test_too_little_gpu_memory(cuda_double):
     with Job(1) as job:
         (outcome,) = job.attempt(open_a_huge_name)
     assert isinstance(outcome.error, ssp_coll.ResourceError)
-    assert "3072 MiB" in str(outcome.error)
+    assert "2048 MiB" in str(outcome.error)
 
 
 def test_the_double_faults_on_a_host_read(cuda_double):

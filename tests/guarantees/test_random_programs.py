@@ -29,6 +29,6 @@ def test_random_programs_keep_the_guarantees(size, transport, seeds):
 def test_the_programs_mix_every_action_with_early_ends():
     programs = [write_program(seed, 3).steps for seed in range(60)]
     actions = {step.action for ranks in programs for steps in ranks for step in steps}
-    expected = "call start threads flush flush_all release barrier broadcast table"
+    expected = "call start threads flush flush_all release barrier broadcast table abandon"
     assert actions == set(expected.split())
     assert any(min(map(len, ranks)) < max(map(len, ranks)) / 3 for ranks in programs)
