@@ -35,7 +35,7 @@ def arena_status():
 class Rank:
     """One process's end of the job."""
 
-    def __init__(self, rank, size, sockets, barrier, directory):
+    def __init__(self, rank, size, sockets, barrier, directory=None):
         self.rank, self.size, self.sockets, self.directory = rank, size, sockets, directory
         self.peers = [peer for peer in range(size) if peer != rank]
         self.peer = (rank + 1) % size
