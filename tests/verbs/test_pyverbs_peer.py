@@ -37,10 +37,12 @@ def test_pyverbs_and_rdma_write_into_each_other():
         me.fabric.adopt_socket(1, ours.detach())
 
         message = random.Random(0).randbytes(20_000)
-        mailbox, keys = me.shared_region(len(message))
+        mailbox = me.fabric.allocate(len(message), len(message), [1])
+        me.fabric.send_control(1, mailbox.key)
+        their_key = me.receive("control", 1)
         source = me.fabric.allocate(len(message), len(message), [1])
         memoryview(source)[:] = message
-        me.fabric.link(1).write(source, 0, keys[1], 0, len(message))
+        me.fabric.link(1).write(source, 0, their_key, 0, len(message))
         me.fabric.link(1).notify(b"from rdma")
         assert me.receive("notice") == b"from pyverbs"
         assert bytes(mailbox) == message[::-1]
