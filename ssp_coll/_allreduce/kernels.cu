@@ -106,7 +106,9 @@ __device__ void divide(Complex<Real>& x, unsigned by) {
 // The result of the op over nothing.
 template <class T>
 __device__ T identity(T least, T greatest) {
-  return OP == Op::min ? greatest : OP == Op::max ? least : static_cast<T>(OP == Op::band ? -1 : OP == Op::prod || OP == Op::land);
+  return OP == Op::min   ? greatest
+         : OP == Op::max ? least
+                         : static_cast<T>(OP == Op::band ? -1 : OP == Op::prod || OP == Op::land);
 }
 template <class T>
 __device__ void reset(T& x) {

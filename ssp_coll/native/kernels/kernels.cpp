@@ -20,7 +20,8 @@ namespace {
 constexpr size_t kTileBytes = 8192;
 
 constexpr size_t scalars_in(Dtype dtype) {
-  return dtype == Dtype::complex64 || dtype == Dtype::complex128 || dtype == Dtype::complex256 ? 2 : 1;
+  return dtype == Dtype::complex64 || dtype == Dtype::complex128 || dtype == Dtype::complex256 ? 2
+                                                                                               : 1;
 }
 
 const DtypePasses& passes_for(const Isa& isa, Dtype dtype) {

@@ -31,7 +31,8 @@ Real apply(Op op, Real a, Real b) {
 }  // namespace
 
 template <Op kOp, bool kComplex>
-void long_double_pass(void* out_bytes, const void* a_bytes, const void* b_bytes, size_t scalars, uint32_t divisor, bool) {
+void long_double_pass(void* out_bytes, const void* a_bytes, const void* b_bytes, size_t scalars,
+                      uint32_t divisor, bool) {
   auto* out = static_cast<Real*>(out_bytes);
   auto *a = static_cast<const Real*>(a_bytes), *b = static_cast<const Real*>(b_bytes);
   for (size_t i = 0; i < scalars; i += kComplex ? 2 : 1) {
@@ -45,16 +46,22 @@ void long_double_pass(void* out_bytes, const void* a_bytes, const void* b_bytes,
   }
 }
 
-void divide_long_doubles(void* out, const void* a, const void*, size_t scalars, uint32_t divisor, bool) {
+void divide_long_doubles(void* out, const void* a, const void*, size_t scalars, uint32_t divisor,
+                         bool) {
   for (size_t i = 0; i < scalars; ++i) {
     store(static_cast<Real*>(out) + i, static_cast<const Real*>(a)[i], divisor);
   }
 }
 
-template void long_double_pass<Op::sum, false>(void*, const void*, const void*, size_t, uint32_t, bool);
-template void long_double_pass<Op::prod, false>(void*, const void*, const void*, size_t, uint32_t, bool);
-template void long_double_pass<Op::min, false>(void*, const void*, const void*, size_t, uint32_t, bool);
-template void long_double_pass<Op::max, false>(void*, const void*, const void*, size_t, uint32_t, bool);
-template void long_double_pass<Op::prod, true>(void*, const void*, const void*, size_t, uint32_t, bool);
+template void long_double_pass<Op::sum, false>(void*, const void*, const void*, size_t, uint32_t,
+                                               bool);
+template void long_double_pass<Op::prod, false>(void*, const void*, const void*, size_t, uint32_t,
+                                                bool);
+template void long_double_pass<Op::min, false>(void*, const void*, const void*, size_t, uint32_t,
+                                               bool);
+template void long_double_pass<Op::max, false>(void*, const void*, const void*, size_t, uint32_t,
+                                               bool);
+template void long_double_pass<Op::prod, true>(void*, const void*, const void*, size_t, uint32_t,
+                                               bool);
 
 }  // namespace ssp::kernels

@@ -25,15 +25,17 @@ struct Fold {
 // The passes that take one operand ignore `b`.
 struct DtypePasses {
   Fold folds[kOps];  // by Op
-  Pass divide;    // element     = element
-  Pass widen;     // accumulator = element
-  Pass narrow;    // element     = accumulator
+  Pass divide;       // element     = element
+  Pass widen;        // accumulator = element
+  Pass narrow;       // element     = accumulator
 };
 
 // long double has no vectors, so every instruction set shares these.
 template <Op, bool kComplex>
-void long_double_pass(void* out, const void* a, const void* b, size_t scalars, uint32_t divisor, bool);
-void divide_long_doubles(void* out, const void* a, const void*, size_t scalars, uint32_t divisor, bool);
+void long_double_pass(void* out, const void* a, const void* b, size_t scalars, uint32_t divisor,
+                      bool);
+void divide_long_doubles(void* out, const void* a, const void*, size_t scalars, uint32_t divisor,
+                         bool);
 
 template <Op kOp, bool kComplex = false>
 constexpr Fold long_double_fold() {
@@ -41,13 +43,22 @@ constexpr Fold long_double_fold() {
   return {pass, pass, pass, pass};
 }
 
-inline constexpr DtypePasses kLongDoublePasses{{long_double_fold<Op::sum>(), long_double_fold<Op::prod>(), long_double_fold<Op::min>(), long_double_fold<Op::max>()}, divide_long_doubles, nullptr, nullptr};
-inline constexpr DtypePasses kLongComplexPasses{{long_double_fold<Op::sum>(), long_double_fold<Op::prod, true>()}, divide_long_doubles, nullptr, nullptr};
+inline constexpr DtypePasses kLongDoublePasses{
+    {long_double_fold<Op::sum>(), long_double_fold<Op::prod>(), long_double_fold<Op::min>(),
+     long_double_fold<Op::max>()},
+    divide_long_doubles,
+    nullptr,
+    nullptr};
+inline constexpr DtypePasses kLongComplexPasses{
+    {long_double_fold<Op::sum>(), long_double_fold<Op::prod, true>()},
+    divide_long_doubles,
+    nullptr,
+    nullptr};
 
 struct Isa {
   const char* name;
   DtypePasses dtypes[kDtypes];  // by Dtype
-  Pass copy;              // its scalars are bytes
+  Pass copy;                    // its scalars are bytes
   BlockCodec codecs[2][2];
 
   const BlockCodec& codec(Compression compression, Dtype dtype) const {

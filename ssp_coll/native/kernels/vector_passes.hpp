@@ -287,13 +287,13 @@ constexpr DtypePasses complex_passes() {
 template <class T>
 constexpr DtypePasses integer_passes() {
   using Wrapping = Plain<std::make_unsigned_t<T>>;
-  return {
-      {fold<Wrapping, Sum>(), fold<Wrapping, Prod>(), fold<Plain<T>, Min>(), fold<Plain<T>, Max>(),
-       fold<Wrapping, Logical<BitAnd>>(), fold<Wrapping, Logical<BitOr>>(), fold<Wrapping, Logical<BitXor>>(),
-       fold<Wrapping, BitAnd>(), fold<Wrapping, BitOr>(), fold<Wrapping, BitXor>()},
-      nullptr,
-      nullptr,
-      nullptr};
+  return {{fold<Wrapping, Sum>(), fold<Wrapping, Prod>(), fold<Plain<T>, Min>(),
+           fold<Plain<T>, Max>(), fold<Wrapping, Logical<BitAnd>>(),
+           fold<Wrapping, Logical<BitOr>>(), fold<Wrapping, Logical<BitXor>>(),
+           fold<Wrapping, BitAnd>(), fold<Wrapping, BitOr>(), fold<Wrapping, BitXor>()},
+          nullptr,
+          nullptr,
+          nullptr};
 }
 
 #include "ssp_coll/native/kernels/block_passes.hpp"
@@ -304,9 +304,10 @@ constexpr Isa describe_isa(const char* name) {
   return {name,
           {real_passes<Float16>(), real_passes<Bfloat16>(), real_passes<Plain<float>>(),
            real_passes<Plain<double>>(), complex_passes<float>(), complex_passes<double>(),
-           integer_passes<int32_t>(), integer_passes<int64_t>(), integer_passes<int8_t>(), integer_passes<int16_t>(),
- integer_passes<uint8_t>(), integer_passes<uint16_t>(), integer_passes<uint32_t>(), integer_passes<uint64_t>(),
- kLongDoublePasses, kLongComplexPasses},
+           integer_passes<int32_t>(), integer_passes<int64_t>(), integer_passes<int8_t>(),
+           integer_passes<int16_t>(), integer_passes<uint8_t>(), integer_passes<uint16_t>(),
+           integer_passes<uint32_t>(), integer_passes<uint64_t>(), kLongDoublePasses,
+           kLongComplexPasses},
           Loop<Bytes, Bytes, Bytes, First>::run,
           {{Blocks<Bfloat16Codes<float>>::describe(), Blocks<Bfloat16Codes<double>>::describe()},
            {Blocks<Int8Codes<float>>::describe(), Blocks<Int8Codes<double>>::describe()}}};

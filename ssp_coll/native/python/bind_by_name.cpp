@@ -1,5 +1,6 @@
-// weak_allreduce and its like as native functions. A call whose keywords are those of the name's last
-// call goes straight to its FastCall, since a Python frame would cost more than half of a small one.
+// weak_allreduce and its like as native functions. A call whose keywords are those of the name's
+// last call goes straight to its FastCall, since a Python frame would cost more than half of a
+// small one.
 #include <nanobind/stl/string.h>
 
 #include <algorithm>
@@ -51,7 +52,8 @@ bool same(PyObject* a, PyObject* b) {
 
 // No object if there is none, perhaps with an exception set.
 nb::object find_caller(const Front& front, const Arguments& arguments) {
-  const nb::object by_name = nb::borrow(PyDict_GetItemWithError(front.fast_calls, arguments[kComm]));
+  const nb::object by_name =
+      nb::borrow(PyDict_GetItemWithError(front.fast_calls, arguments[kComm]));
   if (!by_name) return {};
   const nb::object entry = nb::borrow(PyDict_GetItemWithError(by_name.ptr(), arguments[kName]));
   if (!entry || PyTuple_GET_SIZE(entry.ptr()) != front.terms + 2) return {};
@@ -74,11 +76,20 @@ PyObject* call_by_name(PyObject* self, PyObject* const* args, Py_ssize_t positio
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
     PyErr_Clear();
   }
-  return call_python([&] { return PyObject_Vectorcall(front.function, args, positional, keywords); });
+  return call_python(
+      [&] { return PyObject_Vectorcall(front.function, args, positional, keywords); });
 }
 
 nb::object by_name(nb::object function, std::string doc, nb::dict fast_calls) {
-  static PyModuleDef holder_type{PyModuleDef_HEAD_INIT, "ssp_coll", nullptr, sizeof(Front*), nullptr, nullptr, nullptr, nullptr, nullptr};
+  static PyModuleDef holder_type{PyModuleDef_HEAD_INIT,
+                                 "ssp_coll",
+                                 nullptr,
+                                 sizeof(Front*),
+                                 nullptr,
+                                 nullptr,
+                                 nullptr,
+                                 nullptr,
+                                 nullptr};
   const nb::object holder = nb::steal(PyModule_Create(&holder_type));
   if (!holder) throw nb::python_error();
   Front& front = *(*static_cast<Front**>(PyModule_GetState(holder.ptr())) = new Front);

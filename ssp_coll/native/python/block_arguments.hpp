@@ -42,7 +42,8 @@ struct BlockArguments {
       const nb::handle block = PyDict_GetItem(x.ptr(), peer.ptr());
       if (!block || !is_array_like(block, dtype, {shape.data(), shape.size()}, 0)) return {};
       // A column of a grid is as common a halo as a row.
-      nb::object plain = nb::steal(reinterpret_cast<PyObject*>(PyArray_GETCONTIGUOUS(as_array(block))));
+      nb::object plain =
+          nb::steal(reinterpret_cast<PyObject*>(PyArray_GETCONTIGUOUS(as_array(block))));
       if (!plain) throw nb::python_error();
       add(std::move(plain));
     }
@@ -57,7 +58,8 @@ struct BlockArguments {
 
   // Takes the peers that have sent nothing in this round out of `results`.
   void leave_out(nb::handle results, const std::vector<uint64_t>& clocks) const {
-    for (size_t index = 0; index < received.size() && sent.size() + index < clocks.size(); ++index) {
+    for (size_t index = 0; index < received.size() && sent.size() + index < clocks.size();
+         ++index) {
       if (clocks[sent.size() + index] > 0) continue;
       PyDict_DelItem(results.ptr(), std::get<0>(received[index]).ptr());
     }

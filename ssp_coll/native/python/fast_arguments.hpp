@@ -69,7 +69,8 @@ class FastArguments {
   CallArrays for_arrays(nb::handle x, nb::handle out) const {
     if (!is_array_like(x, dtype, dims(), NPY_ARRAY_CARRAY_RO)) return {};
     if (out.is_none()) return {nb::borrow(x), new_array(dtype, result_dims()), {}};
-    if (!is_array_like(out, dtype, result_dims(), NPY_ARRAY_CARRAY) || overlap_in_part(x, out)) return {};
+    if (!is_array_like(out, dtype, result_dims(), NPY_ARRAY_CARRAY) || overlap_in_part(x, out))
+      return {};
     return {nb::borrow(x), nb::borrow(out), {}};
   }
 
