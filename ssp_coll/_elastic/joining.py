@@ -44,15 +44,18 @@ def join(min_size: int, settings: Settings, transport: str, timeout: float) -> L
 
 
 def _launchers_folder(min_size: int) -> JobFolder | None:
-    if path := os.environ.get(job_folder.VARIABLE):
-        return JobFolder(path)
+    path = os.environ.get(job_folder.VARIABLE)
     if not (handle := os.environ.get(launcher_log.VARIABLE)):
-        return None
-    # This ssp-run had no --min-size. The note keeps it from ending the survivors.
-    log = launcher_log.LauncherLog.inherit(handle)
+        return JobFolder(path) if path else None
     key = _digest(handle, network.host_identity())
-    folder = JobFolder(Path(tempfile.gettempdir(), f"ssp-coll-{os.geteuid()}-{key}"))
-    log.post(job_dir=str(folder.path), min_size=min_size)
+    folder = JobFolder(path or Path(tempfile.gettempdir(), f"ssp-coll-{os.geteuid()}-{key}"))
+    try:
+        log = launcher_log.LauncherLog.inherit(handle)
+    except UsageError:
+        if not path:
+            raise
+    else:  # If this ssp-run had no --min-size, the note keeps it from ending the survivors.
+        log.post(job_dir=str(folder.path), min_size=min_size, temporary=not path)
     return folder
 
 

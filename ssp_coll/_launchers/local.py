@@ -45,8 +45,8 @@ class Local(Launcher):
                         ranks.start(rank)
                 supervisor.wait(ranks.on_exit, ranks.on_tick)
             status = ranks.report()
-            if ranks.folder and not options.min_size:  # The ranks have made it.
-                shutil.rmtree(ranks.folder, ignore_errors=True)
+            if ranks.litter:
+                shutil.rmtree(ranks.litter, ignore_errors=True)
             return status
 
     def place(self, rank: int) -> dict[str, str]:
@@ -81,7 +81,8 @@ class _Ranks:
         self._launcher, self._environ, self._log = launcher, environ, log
         self._supervisor, self._output = supervisor, output
         self._by_pid: dict[int, Child] = {}
-        self.folder: Path | None = None
+        self.litter: Path | None = None
+        """A folder that the ranks have made for themselves."""
         self._warden: Warden | None = None
         self._log_bytes = 0
 
@@ -126,11 +127,13 @@ class _Ranks:
         self._log_bytes = size
         note = next((note for note in self._log.read() if "job_dir" in note), None)
         if note and not self._supervisor.ending():
-            self.folder = Path(note["job_dir"])
+            folder = Path(note["job_dir"])
+            self.litter = folder if note.get("temporary") else None
             self._warden = Warden(
-                self.folder,
+                folder,
                 self._supervisor,
                 self._output,
+                environ=self._environ,
                 size=self._launcher.options.ranks,
                 min_size=note["min_size"],
                 restarts=self._launcher.options.restarts,

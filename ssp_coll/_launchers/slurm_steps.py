@@ -36,6 +36,7 @@ class Steps:
             Path(environ[FOLDER_VARIABLE]),
             supervisor,
             output,
+            environ=environ,
             size=options.ranks,
             min_size=options.min_size,
             restarts=options.restarts,

@@ -16,7 +16,9 @@ from typing import Any, NamedTuple
 
 from ssp_coll._bootstrap.job_folder import VARIABLE as FOLDER_VARIABLE
 from ssp_coll._bootstrap.job_folder import JobFolder
+from ssp_coll._common.settings import VARIABLES
 from ssp_coll._errors import UsageError
+from ssp_coll._launchers.base import shell_line
 from ssp_coll._launchers.output import Output
 from ssp_coll._launchers.supervisor import Child, Supervisor
 
@@ -72,6 +74,7 @@ class Warden:
         supervisor: Supervisor,
         output: Output,
         *,
+        environ: Mapping[str, str],
         size: int,
         min_size: int,
         restarts: int,
@@ -82,7 +85,7 @@ class Warden:
         self._path, self._folder = folder, JobFolder(folder)
         self._supervisor, self._output = supervisor, output
         self._size, self._min_size, self._restarts = size, min_size, restarts
-        self._start, self._evict = start, evict
+        self._environ, self._start, self._evict = environ, start, evict
         self._began = time.time()
         self._state: Record = {"status": "starting", "alive": [], "lost": []}
         self._looked_at = -math.inf
@@ -122,9 +125,7 @@ class Warden:
             self._vacant.remove(rank)
         else:
             self._output.say(
-                f"rank {rank} {what}; to replace it, run the program with SSP_RANK={rank} "
-                f"SSP_WORLD_SIZE={self._size} SSP_MIN_SIZE={self._min_size} "
-                f"{FOLDER_VARIABLE}={self._path}"
+                f"rank {rank} {what}; to replace it, run the program with {self._variables(rank)}"
             )
 
     def note_success(self, rank: int) -> None:
@@ -174,6 +175,14 @@ class Warden:
             f"the job failed, as it could not go on with at least {self._min_size} ranks"
         )
         return failures[-1].status if failures else 1
+
+    def _variables(self, rank: int) -> str:
+        """For a replacement in another shell. The secret must not reach a log."""
+        variables = {"SSP_RANK": str(rank), "SSP_WORLD_SIZE": str(self._size)}
+        variables |= {name: self._environ[name] for name in VARIABLES if self._environ.get(name)}
+        variables |= {"SSP_MIN_SIZE": str(self._min_size), FOLDER_VARIABLE: str(self._path)}
+        secret = "the same SSP_SECRET and " if self._environ.get("SSP_SECRET") else ""
+        return secret + shell_line(variables, ()).rstrip()
 
     def _read_state(self) -> None:
         known = len(self._state["lost"])

@@ -52,16 +52,24 @@ def test_ranks_that_die_raise_or_stick_are_replaced_and_named_in_the_last_lines(
     assert not is_running(jobs.await_mark("stuck")) and not list(jobs.directory.glob("ssp-job-*"))
 
 
-def test_min_size_in_the_program_and_a_replacement_by_hand(jobs):
+@pytest.mark.parametrize("place", ["TMPDIR", "SSP_JOB_DIR"])
+def test_min_size_in_the_program_and_a_replacement_by_hand(jobs, place):
     trouble = "if comm.rank == 1: os._exit(3)"
     body = UNTIL_ALL_ARE_BACK.format(replacements=1, trouble=trouble)
-    launcher = jobs.launch(2, body.replace("init()", "init(min_size=1)"))
+    (folder := jobs.directory / "two words").mkdir()
+    secret = {"SSP_SECRET": "not for a log"}
+    environment = {place: str(folder), "SSP_TIMEOUT": "50", **secret}
+    body = body.replace("init()", "init(min_size=1)")
+    launcher = jobs.launch(2, body, "--transport", "tcp", env=environment)
     advice = next(line for line in launcher.stderr if b"to replace it" in line).decode()
     variables = dict(word.split("=") for word in shlex.split(advice) if "=" in word)
+    assert (variables["SSP_TRANSPORT"], variables["SSP_TIMEOUT"]) == ("tcp", "50")
+    assert "SSP_SECRET" in advice and secret["SSP_SECRET"] not in advice
     command = [sys.executable, launcher.args[-1]]
-    assert rejoined(jobs.run(command, variables)) == {1: True}
+    assert rejoined(jobs.run(command, variables | secret)) == {1: True}
     result = finish(launcher)
     assert (result.status, re.findall(LOSS, result.err)) == (0, ["rank 1 exited with status 3"])
+    assert any(folder.iterdir()) == (place == "SSP_JOB_DIR")
 
 
 def test_below_min_size_the_job_fails_and_a_rank_that_left_is_not_replaced(jobs):
