@@ -10,6 +10,7 @@ from ssp_coll._elastic.calls import AllreduceCalls, Operation
 from ssp_coll._elastic.channel import EpochState, add_stats
 from ssp_coll._elastic.epoch import Epoch
 from ssp_coll._elastic.lasting import Lasting, Reports
+from ssp_coll._elastic.latecomer import Doubt
 from ssp_coll._elastic.ledger import ResultMark
 from ssp_coll._errors import MismatchError, PeerLostError, SspError
 from ssp_coll._runtime.names import name_of
@@ -74,6 +75,9 @@ class LastingAllreduce(AllreduceCalls):
             "mark": None if self.ledger.torn else self.ledger.mark,
             "done": [self.round, self.done],
             "released": self.released,
+            "witness": self.takes_part and not self.doubt,
+            "calls": self.calls,
+            "resting": self._is_resting(),
         }
 
     @classmethod
@@ -114,6 +118,10 @@ class LastingAllreduce(AllreduceCalls):
             takers = [r for r in ranks if not self.ledger.lockstep or marks.get(r) != mark]
             done = max(reports[rank]["done"] for rank in ranks)
             self._level(epoch, donor, takers, mark, done[1] if done[0] == mark.round else 0)
+            if self.doubt and self.doubt.is_dispelled_by(reports):
+                self.doubt = None
+            elif not self.takes_part and self.round and not self.clock:
+                self.doubt = Doubt.on_joining(epoch.number, reports)
         self.ranks = ranks
         return None
 

@@ -18,6 +18,7 @@ from ssp_coll._arrays.views import Array, Kind
 from ssp_coll._elastic.channel import EpochState, LastingRequest, add_stats
 from ssp_coll._elastic.epoch import Epoch
 from ssp_coll._elastic.lasting import Lasting
+from ssp_coll._elastic.latecomer import Doubt, end_as_too_late
 from ssp_coll._elastic.ledger import Ledger
 from ssp_coll._errors import SspError, UsageError
 from ssp_coll._runtime.names import is_builtin
@@ -56,6 +57,7 @@ class AllreduceCalls(Lasting):
         """Those that take part in it. It lacks a replacement that has not caught up."""
         self.wanted = False
         """This rank asks to take part."""
+        self.doubt: Doubt | None = None
         self.round = self.clock = self.done = self.calls = 0
         self.pending: Operation | None = None
         self.state: EpochState | None = None
@@ -160,6 +162,8 @@ class AllreduceCalls(Lasting):
                 self.job.outlast(*failure)
             while not operation.finished:
                 self._advance(operation, block=True)
+            if (doubt := self.doubt) and operation.own:
+                self._settle_doubt(doubt, operation)
             return self._collect(operation)
         except BaseException as error:
             self.poison(error)
@@ -318,6 +322,17 @@ class AllreduceCalls(Lasting):
             self._contribution = None
         self.done, operation.finished = self.clock, True
 
+    def _settle_doubt(self, doubt: Doubt, operation: Operation) -> None:
+        if not operation.flush and self.clock <= self.signature.staleness:
+            return  # The others need not have done anything yet.
+        self.job.change()
+        if doubt.too_late:
+            end_as_too_late(self.job, self.name)
+        # One change will do for all the names that were joined together.
+        for name in list(self.group.names.values()):
+            if isinstance(name, AllreduceCalls) and name.doubt and name.doubt.epoch == doubt.epoch:
+                name.doubt = None
+
     def _collect(self, operation: Operation) -> Any:
         if not self.job.calm and not self.job.changing:
             self.job.pause()
@@ -335,7 +350,7 @@ class AllreduceCalls(Lasting):
     def _allow_fast_calls(self) -> None:
         plain = self.form is views.NUMPY and self.signature.dtype != "bfloat16"
         idle = not (self.pending or self.error or self.released or self.group.closed)
-        if self.state and plain and idle and self.ledger.owed is None:
+        if self.state and plain and idle and self.ledger.owed is None and not self.doubt:
             ledger = self.ledger
             self._forgets_x = ledger.once and not ledger.lockstep and ledger.mark is not None
             self._fast = self.state.fast_call

@@ -72,6 +72,32 @@ def test_min_size_in_the_program_and_a_replacement_by_hand(jobs, place):
     assert any(folder.iterdir()) == (place == "SSP_JOB_DIR")
 
 
+@pytest.mark.parametrize(("staleness", "steps"), [(0, 20), (2, 20), (30, 3)])
+def test_a_replacement_that_comes_after_the_last_flush_ends(jobs, staleness, steps):
+    body = f"""
+        comm = ssp_coll.init()
+        if comm.rejoined:
+            await_mark("flushed")
+        step = ssp_coll.WeakAllreduce("step", (), "int64", staleness={staleness}, delivery="once")
+        total = step.catch_up()
+        if comm.rejoined:
+            mark("caught up")
+        while step.clock < {steps}:
+            total += step(1)
+            if comm.rank == 1 and not comm.rejoined:
+                os.kill(os.getpid(), signal.SIGKILL)
+        total += step.flush()
+        mark("flushed")
+        await_mark("caught up")
+        comm.barrier()
+        report(rank=comm.rank, rejoined=comm.rejoined)
+    """
+    result = finish(jobs.launch(2, body, "--min-size", 1, "--restarts", 2))
+    assert (result.status, rejoined(result)) == (0, {0: False}), result
+    assert "came after the last flush of 'step'" in result.err and "Traceback" not in result.err
+    assert re.findall(LOSS, result.err) == ["rank 1 was killed by SIGKILL", "rank 1 left"]
+
+
 def test_below_min_size_the_job_fails_and_a_rank_that_left_is_not_replaced(jobs):
     body = """
         comm = ssp_coll.init()
