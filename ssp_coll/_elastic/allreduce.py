@@ -9,7 +9,7 @@ from ssp_coll._arrays import views
 from ssp_coll._elastic.calls import AllreduceCalls, Operation
 from ssp_coll._elastic.channel import EpochState, add_stats
 from ssp_coll._elastic.epoch import Epoch
-from ssp_coll._elastic.lasting import Lasting, Reports
+from ssp_coll._elastic.lasting import Lasting, Reports, uses
 from ssp_coll._elastic.latecomer import Doubt
 from ssp_coll._elastic.ledger import ResultMark
 from ssp_coll._errors import MismatchError, PeerLostError, SspError
@@ -74,8 +74,10 @@ class LastingAllreduce(AllreduceCalls):
             "has run": self.has_run,
             "mark": None if self.ledger.torn else self.ledger.mark,
             "done": [self.round, self.done],
+            "begun": [self.round, self.clock],
             "released": self.released,
             "witness": self.takes_part and not self.doubt,
+            "doubt": list(self.doubt.calls.items()) if self.doubt else None,
             "calls": self.calls,
             "resting": self._is_resting(),
         }
@@ -93,8 +95,7 @@ class LastingAllreduce(AllreduceCalls):
         self.has_run = bool(marks) or any(said["has run"] for said in reports.values())
         self._primes = False
         if not self.has_run:
-            self.ranks = [rank for rank in self.group.ranks if rank in epoch.arrived]
-            return
+            return self._admit(epoch, reports, [r for r in self.group.ranks if r in epoch.arrived])
         if not marks:
             self.ranks = []
             return self.poison(PeerLostError(f"Every rank that had used {self.name!r} is lost"))
@@ -118,12 +119,18 @@ class LastingAllreduce(AllreduceCalls):
             takers = [r for r in ranks if not self.ledger.lockstep or marks.get(r) != mark]
             done = max(reports[rank]["done"] for rank in ranks)
             self._level(epoch, donor, takers, mark, done[1] if done[0] == mark.round else 0)
-            if self.doubt and self.doubt.is_dispelled_by(reports):
-                self.doubt = None
-            elif not self.takes_part and self.round and not self.clock:
-                self.doubt = Doubt.on_joining(epoch.number, reports)
+        return self._admit(epoch, reports, ranks)
+
+    def _admit(self, epoch: Epoch, reports: Reports, ranks: list[int]) -> None:
+        if self.job.rejoined and epoch.rank in ranks and not self.takes_part:
+            # A release ends a round as a flush does.
+            has_ended = self.round > 0 or uses(self.key) > 0
+            begun = any(said["begun"] > [self.round, 0] for said in reports.values())
+            between = has_ended and not (begun or self.clock)
+            self.doubt = Doubt.on_joining(epoch.number, reports, between_rounds=between)
+        if self.doubt and self.doubt.is_dispelled_by(reports):
+            self.doubt = None
         self.ranks = ranks
-        return None
 
     def _level(
         self, epoch: Epoch, donor: int, takers: list[int], mark: ResultMark, done: int

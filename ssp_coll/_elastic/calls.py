@@ -58,6 +58,8 @@ class AllreduceCalls(Lasting):
         self.wanted = False
         """This rank asks to take part."""
         self.doubt: Doubt | None = None
+        self.was_missed = False
+        """The others released it before this replacement could catch up."""
         self.round = self.clock = self.done = self.calls = 0
         self.pending: Operation | None = None
         self.state: EpochState | None = None
@@ -325,6 +327,8 @@ class AllreduceCalls(Lasting):
     def _settle_doubt(self, doubt: Doubt, operation: Operation) -> None:
         if not operation.flush and self.clock <= self.signature.staleness:
             return  # The others need not have done anything yet.
+        if not self.calls:  # It has only flushed with the others, and has their total.
+            return
         self.job.change()
         if doubt.too_late:
             end_as_too_late(self.job, self.name)

@@ -18,7 +18,8 @@ from ssp_coll._elastic.allreduce import LastingAllreduce, read_signature
 from ssp_coll._elastic.calls import AllreduceCalls
 from ssp_coll._elastic.channel import EpochState
 from ssp_coll._elastic.epoch import Epoch
-from ssp_coll._elastic.lasting import Lasting, Reports
+from ssp_coll._elastic.lasting import Lasting, Reports, uses
+from ssp_coll._elastic.latecomer import end_as_too_late
 from ssp_coll._errors import PeerLostError, SspError, UsageError
 from ssp_coll._runtime.names import is_builtin, name_of
 from ssp_coll._runtime.session import FlushListener, Session
@@ -133,6 +134,8 @@ class LastingGroup:
             job.change()
             job.way_giver.renew()
             for name in names:
+                if name.was_missed:
+                    end_as_too_late(job, name.name)
                 name.check_usable()
 
     @contextmanager
@@ -197,7 +200,7 @@ class LastingGroup:
             kind = name.kind if name else min(kinds)
             theirs = {rank: said for rank, (each, said) in entries.items() if each == kind}
             if not name and (name := Lasting.kinds[kind].stand_in(self, key, theirs)):
-                name.released = not is_builtin(key) and _uses(key) < self._releases[name.name]
+                name.released = not is_builtin(key) and uses(key) < self._releases[name.name]
             if name:
                 with name.lock:
                     name.level(epoch, theirs)
@@ -206,7 +209,7 @@ class LastingGroup:
         if epoch.rank in epoch.arrived:
             self.session(epoch)
         with self.lock:
-            names = sorted(self.names.values(), key=lambda name: (name.name, _uses(name.key)))
+            names = sorted(self.names.values(), key=lambda name: (name.name, uses(name.key)))
         for name in names:
             with name.lock:
                 name.resume(epoch)
@@ -219,10 +222,14 @@ class LastingGroup:
         for name in reports[0]["releases"]:
             releases = min(report["releases"].get(name, 0) for report in reports)
             held = self.get(name)
-            if releases > self._releases[name] and not getattr(held, "claimed", False):
+            if releases <= self._releases[name]:
+                continue
+            if not getattr(held, "claimed", False):
                 self._releases[name] = releases
                 if held:
                     held.released = True
+            elif isinstance(held, AllreduceCalls):
+                held.was_missed = True
 
     def _arrived(self, epoch: Epoch) -> list[int]:
         return [rank for rank in self.ranks if rank in epoch.arrived]
@@ -254,8 +261,3 @@ class LastingGroup:
         if not state:
             raise PeerLostError("The epoch is over")
         return state
-
-
-def _uses(key: str) -> int:
-    """How often the name had been released before it got this key."""
-    return -1 if is_builtin(key) else int(key.partition(":")[0])

@@ -6,6 +6,7 @@ import threading
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ssp_coll._errors import SspError, UsageError
+from ssp_coll._runtime.names import is_builtin
 
 if TYPE_CHECKING:
     from ssp_coll._elastic.epoch import Epoch
@@ -83,3 +84,8 @@ class Lasting:
         message = f"An earlier call on {self.name!r} was interrupted by {type(cause).__name__}"
         interrupted = SspError(message, code="E109", ranks=[self.job.rank])
         self.error = self.error or (cause if isinstance(cause, SspError) else interrupted)
+
+
+def uses(key: str) -> int:
+    """How often the name had been released before it got this key."""
+    return -1 if is_builtin(key) else int(key.partition(":")[0])

@@ -26,17 +26,24 @@ class Doubt:
     too_late: bool = False
 
     @classmethod
-    def on_joining(cls, epoch: int, reports: Reports) -> Doubt | None:
-        calls = {rank: said["calls"] for rank, said in reports.items() if said["witness"]}
-        return cls(epoch, calls) if calls else None
+    def on_joining(cls, epoch: int, reports: Reports, *, between_rounds: bool) -> Doubt | None:
+        """A round that another replacement has begun proves nothing."""
+        if earlier := [said["doubt"] for said in reports.values() if said["doubt"] is not None]:
+            return cls(epoch, dict(earlier[0]))
+        calls = {rank: said["calls"] for rank, said in _witnesses(reports).items()}
+        return cls(epoch, calls) if between_rounds else None
 
     def is_dispelled_by(self, reports: Reports) -> bool:
         """It also notes whether all the others have stopped, with no further call."""
-        witnesses = {rank: said for rank, said in reports.items() if said["witness"]}
-        called = any(said["calls"] != self.calls.get(rank) for rank, said in witnesses.items())
+        witnesses = _witnesses(reports)
+        called = any(said["calls"] > self.calls.get(rank, 0) for rank, said in witnesses.items())
         resting = bool(witnesses) and all(said["resting"] for said in witnesses.values())
         self.too_late = resting and not called
         return called
+
+
+def _witnesses(reports: Reports) -> Reports:
+    return {rank: said for rank, said in reports.items() if said["witness"]}
 
 
 def end_as_too_late(job: LastingJob, name: str) -> NoReturn:

@@ -72,23 +72,32 @@ def test_min_size_in_the_program_and_a_replacement_by_hand(jobs, place):
     assert any(folder.iterdir()) == (place == "SSP_JOB_DIR")
 
 
-@pytest.mark.parametrize(("staleness", "steps"), [(0, 20), (2, 20), (30, 3)])
-def test_a_replacement_that_comes_after_the_last_flush_ends(jobs, staleness, steps):
+@pytest.mark.parametrize(
+    ("staleness", "closes", "joins_before"),
+    [(0, False, False), (30, False, False), (2, True, False), (2, True, True)],
+)
+def test_a_replacement_that_comes_after_the_last_flush_ends(jobs, staleness, closes, joins_before):
     body = f"""
+        if not {joins_before} and os.path.exists("killed"):
+            await_mark("flushed")
         comm = ssp_coll.init()
         if comm.rejoined:
+            mark("joined")
             await_mark("flushed")
         step = ssp_coll.WeakAllreduce("step", (), "int64", staleness={staleness}, delivery="once")
-        total = step.catch_up()
-        if comm.rejoined:
-            mark("caught up")
-        while step.clock < {steps}:
-            total += step(1)
+        step.catch_up()
+        while step.clock < 20:
+            step(1)
             if comm.rank == 1 and not comm.rejoined:
+                mark("killed")
                 os.kill(os.getpid(), signal.SIGKILL)
-        total += step.flush()
+        if {joins_before}:
+            await_mark("joined")
+        step.flush()
+        if {closes}:
+            step.close()
         mark("flushed")
-        await_mark("caught up")
+        await_mark("joined")
         comm.barrier()
         report(rank=comm.rank, rejoined=comm.rejoined)
     """
