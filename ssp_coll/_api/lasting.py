@@ -204,9 +204,7 @@ def flush_everything(comm: Communicator) -> dict[Communicator, dict[str, Any]]:
     groups = comm._lasting.family()
     family = {each: each._lasting for each in list(FAST_CALLS) if each and each._lasting in groups}
     open_groups = [group for group in family.values() if group]
-    if any(name.kind == "table" for group in open_groups for name in group.names.copy().values()):
-        refuse("flush_everything() with a table")
-    return dict(zip(family, operations.flush_all(open_groups), strict=True))
+    return dict(zip(family, operations.flush_everything(open_groups), strict=True))
 
 
 def claim(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from ssp_coll._elastic.allreduce import LastingAllreduce
 from ssp_coll._elastic.calls import Operation
 from ssp_coll._elastic.epoch import Epoch
 from ssp_coll._elastic.group import LastingGroup
+from ssp_coll._elastic.table import LastingTable
 from ssp_coll._errors import MismatchError, PeerLostError, SspError, UsageError
 from ssp_coll._runtime.condition import Condition
 from ssp_coll._runtime.names import is_builtin
@@ -148,13 +150,16 @@ def flush_all(groups: Sequence[LastingGroup]) -> list[dict[str, Any]]:
     for name in _flushable(groups):
         name.check_idle()
     try:
-        if not _flush_in_one_epoch(groups):
+        meeting = list(groups)
+        while meeting and not _flush_in_one_epoch(meeting):
             # Every rank now knows every name, so plain flushes do the rest. But a name that a peer
             # has opened after its own flush_all belongs to the next.
-            behind = [group for group in groups if group.most_flush_alls > group.flush_alls]
-            for name in _flushable(groups):
-                if not name.pending and name.group not in behind:
+            level = [group for group in meeting if group.most_flush_alls <= group.flush_alls]
+            for name in _flushable(level):
+                if not name.pending:
                     name.start_flush()
+            # Without a name, only a meeting shows a peer that this rank has come.
+            meeting = [group for group in level if not _flushable([group])]
         results = [
             {name.name: name.wait(name.pending) for name in _flushable([group]) if name.pending}
             for group in groups
@@ -164,32 +169,58 @@ def flush_all(groups: Sequence[LastingGroup]) -> list[dict[str, Any]]:
             name.poison(error)
         raise
     for group, flushed in zip(groups, results, strict=True):
-        group.flush_alls += 1
+        group.flush_alls += group not in meeting
         for listener in list(group.flush_all_listeners):
             listener(flushed)
     return results
 
 
-def _flush_in_one_epoch(groups: Sequence[LastingGroup]) -> bool:
-    job = groups[0].job
-    while True:
-        epoch = job.pause()
+def flush_everything(groups: Sequence[LastingGroup]) -> list[dict[str, Any]]:
+    """As `flush_all`, with the flushes of the groups' tables under way meanwhile."""
+    names = [name for group in groups for name in group.names.copy().values()]
+    tables = [t for t in names if isinstance(t, LastingTable) and t.claimed and not t.released]
+    with ExitStack() as turns:
+        for table in tables:
+            table.check_usable()
+            turns.enter_context(table.turn)
+        for name in _flushable(groups):  # A refused call must have begun nothing.
+            name.check_idle()
         try:
-            sessions = [group.session(epoch) for group in groups]
-            for group, session in zip(groups, sessions, strict=True):
-                for name in _flushable([group]):
-                    if name.ranks != session.numbers:  # A replacement has not caught up with it.
-                        name.start_flush()
-            flush_groups(sessions, Condition("flush_all()"))
-            return True
-        except UsageError:  # The keeper has begun to drain a name.
-            if not job.changing:
-                raise
-            job.pause(after=epoch)
-        except SspError as error:
-            job.outlast(epoch, error)
-        if _flushable(groups) or any(each.most_flush_alls > each.flush_alls for each in groups):
-            return False
+            for table in tables:
+                table.start_flush()
+            results = flush_all(groups)
+            for table in tables:
+                table.finish_flush()
+        except BaseException as error:
+            for table in tables:
+                table.poison(error)
+            raise
+    return results
+
+
+def _flush_in_one_epoch(groups: Sequence[LastingGroup]) -> bool:
+    """If it succeeds, it counts the flush_all. Otherwise it returns in a later epoch."""
+    job = groups[0].job
+    epoch = job.pause()
+    try:
+        sessions = [group.session(epoch) for group in groups]
+        for group, session in zip(groups, sessions, strict=True):
+            for name in _flushable([group]):
+                if name.ranks != session.numbers:  # A replacement has not caught up with it.
+                    name.start_flush()
+        flush_groups(sessions, Condition("flush_all()"))
+        with job.reporting:  # Peers that are not told of the count will meet again.
+            if job.epoch is epoch and not job.changing:
+                for group in groups:
+                    group.flush_alls += 1
+                return True
+    except UsageError:  # The keeper has begun to drain a name.
+        if not job.changing:
+            raise
+    except SspError as error:
+        job.note_failure(epoch, error)
+    job.pause(after=epoch)
+    return False
 
 
 def _flushable(groups: Sequence[LastingGroup]) -> list[LastingAllreduce]:

@@ -76,6 +76,8 @@ class LastingTable(Lasting):
         """The holders of rows that are gone."""
         self._round = self._clock = self._calls = self._retakes = 0
         self._flushing = False
+        self._flush_started = False
+        """By `start_flush`. The program may wait elsewhere, so each epoch starts it again."""
         self._purpose = "flush"
         """Of the last flush, if no ordinary call has come since."""
         self._said: dict[int, tuple[str, str]] = {}
@@ -169,6 +171,25 @@ class LastingTable(Lasting):
         self._call(meet)
         return self._said
 
+    def start_flush(self) -> None:
+        """The caller holds the turn until `finish_flush`, or else poisons the table."""
+
+        def begin(live: Replicas) -> None:
+            if not self._flush_started:
+                self._flush_started = self._flushing = True
+                live.start_flush()
+
+        self._purpose = "flush"
+        self._call(begin)
+
+    def finish_flush(self) -> None:
+        def meet(live: Replicas) -> None:
+            if self._flushing:  # Else another rank had seen it finish.
+                self._end_round(self._round + 1, live.finish_flush())
+            self._flush_started = False
+
+        self._call(meet)
+
     def held(self) -> Shard:
         return self._call(lambda live: live.shard(), takes_part=False)
 
@@ -204,7 +225,7 @@ class LastingTable(Lasting):
         """
         if not (live := self._live) or self._is_resting() or self._retakes >= _MOST_RETAKES:
             return False
-        if self.lock.acquire(blocking=False):
+        if not self._flush_started and self.lock.acquire(blocking=False):
             try:
                 if live.copies[0].key not in awaited and live.copies[-1].key not in awaited:
                     return False
@@ -280,6 +301,8 @@ class LastingTable(Lasting):
         self.epoch, self._live = epoch, self._built.get(epoch.number)
         if self._live and self._is_resting():
             self._live.release(keep_rows=not self.released)
+        elif self._live and self._flush_started and self._flushing:
+            self._live.start_flush()
 
     def _call(self, action: Callable[[Replicas], _T], *, takes_part: bool = True) -> _T:
         """Repeats `action` in each epoch until it returns."""

@@ -16,7 +16,9 @@ from ssp_coll import _engine
 from ssp_coll._arrays.devices import HOST
 from ssp_coll._arrays.views import Array
 from ssp_coll._errors import SspError
+from ssp_coll._runtime.condition import Condition
 from ssp_coll._runtime.session import Session, fabric_errors
+from ssp_coll._runtime.waiting import wait
 from ssp_coll._table.arguments import Form
 from ssp_coll._table.shard import Shard
 from ssp_coll._table.state import TableState
@@ -159,8 +161,20 @@ class Replicas:
         """The first copy comes last, so that its end on any rank shows all to be whole."""
         for copy in self.copies[1:]:
             copy.flush(what)
-        said = self.copies[0].flush(what, remark)
-        return {self.orders[0][rank]: words for rank, words in said.items()}
+        self.copies[0].flush(what, remark)
+        return self._remarks()
+
+    def start_flush(self) -> None:
+        for copy in self.copies:
+            copy.start_flush()
+
+    def finish_flush(self) -> dict[int, tuple[str, str]]:
+        first = self.copies[0]
+        wait(first.session, Condition(f"flush() of table {first.label}", self.copies))
+        return self._remarks()
+
+    def _remarks(self) -> dict[int, tuple[str, str]]:
+        return {self.orders[0][rank]: words for rank, words in self.copies[0].remarks().items()}
 
     def release(self, *, keep_rows: bool) -> None:
         for copy in self.copies:

@@ -108,6 +108,10 @@ class TableState(Collective):
     def flush(self, what: str = "flush", remark: str = "") -> dict[int, tuple[str, str]]:
         """Returns the `what` and `remark` of every rank that was there, and had not ended."""
         self._run(what, self.channel.flush, f"{what}:{remark}")
+        return self.remarks()
+
+    def remarks(self) -> dict[int, tuple[str, str]]:
+        """Of the last flush."""
         said = {rank: text.partition(":") for rank, text in self.channel.remarks().items()}
         return {rank: (theirs, text) for rank, (theirs, _, text) in said.items()}
 
