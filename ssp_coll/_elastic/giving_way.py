@@ -15,9 +15,11 @@ from ssp_coll._elastic.allreduce import LastingAllreduce
 from ssp_coll._elastic.table import LastingTable
 from ssp_coll._runtime.blocked import read_note
 from ssp_coll._runtime.diagnosis import RankState, Survey, Wait, find_stuck_waits
+from ssp_coll._runtime.meetings import FLUSH_ALL
 from ssp_coll._runtime.session import Session
 
 if TYPE_CHECKING:
+    from ssp_coll._elastic.group import LastingGroup
     from ssp_coll._elastic.job import LastingJob
 
 TICK_SECONDS = 0.05
@@ -66,6 +68,8 @@ class WayGiver:
         held = [name for group in [*self._job.groups.values()] for name in [*group.names.values()]]
         if any(isinstance(each, LastingTable) and each.fall_into_step(keys) for each in held):
             return True
+        if "" in keys and any(map(self._attend_flush_all, [*self._job.groups.values()])):
+            return True
         # No call ends a flush.
         awaited = {key for key, each in needs if all(need[2] != _engine.FOREVER for need in each)}
         names = {_key(name): name for name in held if isinstance(name, LastingAllreduce)}
@@ -73,6 +77,21 @@ class WayGiver:
             self._given.update(unknown)
             return self._learn_names()
         return any(self._give_way(name) for key, name in names.items() if key and key in awaited)
+
+    def _attend_flush_all(self, group: LastingGroup) -> bool:
+        """The peers have no name left to flush there, and only wait for this rank to come."""
+        epoch = self._job.epoch
+        if not epoch or self._job.is_outside or group.closed:
+            return False
+        session = group.session(epoch)
+        others = session.peers - session.driver.ended()
+        if not others or session.meetings.absent(FLUSH_ALL) or self._given[group.tag]:
+            return False
+        self._given[group.tag] += 1
+        session.meetings.come(FLUSH_ALL)
+        session.meetings.conclude(FLUSH_ALL)
+        group.flush_alls += 1
+        return True
 
     def _learn_names(self) -> bool:
         """The peers wait in a first use. A change of epoch opens that name here too."""

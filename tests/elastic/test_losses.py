@@ -177,6 +177,13 @@ def count(comm):
     return ssp_coll.weak_allreduce(1, "count")
 
 
+def count_after_empty_flush(comm):
+    """As for a replacement that joins when only this group's part of a flush_everything is left."""
+    if not comm.rejoined:
+        ssp_coll.flush_all(comm=groups["empty"])
+    return count(comm)
+
+
 def catch_up_count(comm):
     return ssp_coll.catch_up("count")
 
@@ -221,6 +228,21 @@ def test_latest_groups_and_builtins_go_on_among_the_living():
         job.kill(2)
         [outcome] = job.attempt(count)
         assert isinstance(outcome.error, PeerLostError) and "min_size is 2" in str(outcome.error)
+
+
+def split_empty(comm):
+    groups["empty"] = comm.split(0)
+
+
+def test_a_replacement_lets_peers_out_of_a_flush_that_it_has_missed():
+    with LastingJob(2, 1) as job:
+        job.run(split_empty)
+        job.run(count)
+        job.kill(1)
+        job.replace(1)
+        job.run(split_empty, ranks=[1])
+        job.run(catch_up_count, ranks=[1])
+        assert job.run(count_after_empty_flush) == [2, 2]
 
 
 def test_a_stopped_leader_and_a_stuck_rank_are_voted_out():
