@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 import ssp_coll
-from ssp_coll._api.allreduce import catch_up_together
+from ssp_coll._api.allreduce import catch_up_together, flush_several
 from ssp_mf._devices import Device
 from ssp_mf._job import Job
 from ssp_mf._records import Floats, Indices
@@ -88,8 +88,8 @@ class Exchange(ABC):
 class _SharedBlock:
     """A block's rows and their allreduce. `settled` is the rows without this rank's last update."""
 
-    def __init__(self, name: str, rows: Floats, allreduce: ssp_coll.WeakAllreduce) -> None:
-        self.name, self.rows, self.allreduce = name, rows, allreduce
+    def __init__(self, rows: Floats, allreduce: ssp_coll.WeakAllreduce) -> None:
+        self.rows, self.allreduce = rows, allreduce
         self.settled, self.total = rows.copy(), rows.copy()
 
     def apply(self, total: Floats) -> None:
@@ -128,7 +128,7 @@ class _Ssp(Exchange):
                 comm=comm,
                 device=job.device,
             )
-            return _SharedBlock(name, rows, allreduce)
+            return _SharedBlock(rows, allreduce)
 
         self._popular = share(schedule.popular, job.staleness)
         stale_visits = job.group_staleness // schedule.longest_round
@@ -137,7 +137,7 @@ class _Ssp(Exchange):
         self._pending: deque[tuple[int, _SharedBlock, ssp_coll.Request]] = deque()
         self._bound = job.ceiling
         self._clock = 0
-        self._communicator, self._device = comm, device
+        self._device = device
         self.transport = comm.transport
 
     @property
@@ -181,10 +181,11 @@ class _Ssp(Exchange):
         while self._pending:
             self._apply_oldest()
         # After an alarm, ranks stop at different clocks. Flushing name by name could then deadlock.
+        # flush_all would also end the roll call in which a replacement waits for the epoch's end.
         with self.in_library:
-            rest = ssp_coll.flush_all(comm=self._communicator)
-        for block in self._blocks:
-            block.apply(rest[block.name])
+            rests = flush_several([block.allreduce for block in self._blocks])
+        for block, rest in zip(self._blocks, rests, strict=True):
+            block.apply(rest)
 
     def catch_up(self) -> None:
         totals = catch_up_together([block.allreduce for block in self._blocks])
