@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 
 import ssp_coll
 from gpu.arrays import assert_guarantees, check_guarantees
+from support.guarantees import small_rings
 from support.ranks import Job
 
 SAMPLE = ("--staleness", "0,2", "--calls", "6")
@@ -34,6 +36,24 @@ def test_pieces_through_small_rings(any_gpu, monkeypatch, ranks, transport, dire
     monkeypatch.setenv("SSP_GPUDIRECT", direct)
     flags = "--small-rings --lengths 701 --algorithms halving_doubling --staleness 0,2 --calls 3"
     assert_guarantees(ranks, transport, *flags.split(), "--checks", "uneven_ends")
+
+
+def count_wrong_calls_in_place(comm):
+    import cupy
+
+    count, wrong = 20_000, 0
+    with small_rings():
+        reduce = ssp_coll.WeakAllreduce("x", count, "float32", algorithm="shard", device="cuda")
+    for _ in range(20):
+        x = cupy.asarray(np.full(count, 1 + 10 * comm.rank, np.float32))
+        wrong += bool((reduce(x, out=x).get() != 12).any())
+    return wrong
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_pair_in_place_sends_no_piece_that_its_result_has_replaced(any_gpu, transport):
+    with Job(2, transport=transport) as job:
+        assert job.run(count_wrong_calls_in_place) == [0, 0]
 
 
 def memory_over_allowance(comm):

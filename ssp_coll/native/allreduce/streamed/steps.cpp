@@ -58,9 +58,11 @@ size_t StepAllreduce::take_piece(Lane& lane) {
   return work_on(range);
 }
 
-// x has just been read, so it is nearer than its copy. The result overwrites a piece only later.
+// x has just been read, so it is nearer than its copy. On the host the result overwrites a piece
+// only after its last use. A pair of GPUs copies pieces into a ring, which can be later than that.
 const std::byte* StepAllreduce::own_piece(Range range) const {
-  return call_.x && !widens() ? call_.x + range.start * user_size_ : in_slot(own_slot_, range);
+  if (!call_.x || widens() || on_gpu()) return in_slot(own_slot_, range);
+  return call_.x + range.start * user_size_;
 }
 
 size_t StepAllreduce::come_down(Lane& lane) {
