@@ -15,7 +15,8 @@ def build(rank: int, rank_map: RankMap, count: int, stale: bool) -> list[Segment
     hosts = rank_map.ranks_by_host
     home = rank_map.hosts[rank]
     housemates = [peer for peer in hosts[home] if peer != rank]
-    lanes = -(-rank_map.size // len(hosts))
+    # A leader keeps rings for each housemate, so a crowded host needs lanes of its own.
+    lanes = max(-(-rank_map.size // len(hosts)), max(map(len, hosts)) // 2)
 
     def family(tree: int) -> Family:
         lane, server = divmod(tree, len(hosts))

@@ -6,6 +6,7 @@ import pytest
 from ssp_coll import UsageError
 from ssp_coll._plans import ALGORITHMS, RankMap, program
 from ssp_coll._tools.simulator.drawing import draw
+from ssp_coll._tools.simulator.footprint import collective_bytes
 from ssp_coll._tools.simulator.links import worst_link
 from ssp_coll._tools.simulator.timing import CallCost, Machine, call_cost, simulate
 from ssp_coll._tools.simulator.traffic import sum_by, trace
@@ -102,3 +103,12 @@ def test_the_drawing_has_a_line_for_each_flow():
     assert [line.get("class") for line in svg.findall("{*}line")] == ["host"] * 4 + ["network"] * 4
     with pytest.raises(UsageError, match="fewer ranks"):
         draw(trace("direct", spread(200), 8, stale=False))
+
+
+@pytest.mark.parametrize("mebibytes", [2, 4, 16, 256])
+def test_a_crowded_host_among_lone_ranks_keeps_to_the_allowance_of_memory(mebibytes):
+    rank_map, nbytes = RankMap((0,) * 64 + tuple(range(1, 17))), mebibytes << 20
+    options = {"dtype": "float32", "delivery": "once", "stale": True}
+    for rank in 0, 63, 79:
+        taken = collective_bytes("hierarchical", rank, rank_map, nbytes // 4, **options)
+        assert taken <= 4 * nbytes + (32 << 20)
