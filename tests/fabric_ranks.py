@@ -156,15 +156,19 @@ def run_connected(transport, size, body, *, killed=()):
 def _collect(ranks, killed):
     results = dict.fromkeys(range(len(ranks)))
     waiting = {reader: rank for rank, (_, reader) in enumerate(ranks) if rank not in killed}
-    while waiting:
-        for reader in multiprocessing.connection.wait(waiting):
+    failures = []
+    # The first failure may be an echo of another, so the rest get a moment to report.
+    while waiting and (ready := multiprocessing.connection.wait(waiting, 1 if failures else None)):
+        for reader in ready:
             rank = waiting.pop(reader)
             try:
                 failure, results[rank] = reader.recv()
             except EOFError:
                 ranks[rank][0].join()
                 failure = f"exit code {ranks[rank][0].exitcode}"
-            assert not failure, f"rank {rank} failed: {failure}"
+            if failure:
+                failures.append(f"rank {rank} failed: {failure}")
+    assert not failures, "\n".join(failures)
     for rank in killed:
         process, reader = ranks[rank]
         process.join(PATIENCE)
