@@ -75,6 +75,18 @@ def test_the_plan_counts_what_the_engine_does(job):
     assert max(descriptors) <= 48
 
 
+def count_a_streamed_call(comm):
+    reduce = ssp_coll.WeakAllreduce("streamed", 5 * COUNT, "f4", algorithm="halving_doubling")
+    before = counter(comm, "tcp.notices")
+    reduce(np.ones(5 * COUNT, "f4"))
+    return counter(comm, "tcp.notices") - before
+
+
+def test_the_plan_counts_a_message_for_each_piece(job):
+    traffic = trace("halving_doubling", RankMap(tuple(range(SIZE))), 5 * COUNT, stale=False)
+    assert job.run(count_a_streamed_call) == traffic.messages.tolist()
+
+
 def open_late_on_a_leaf(comm):
     comm.barrier()
     time.sleep(1 if comm.rank == LAST else 0)

@@ -39,6 +39,17 @@ def test_figures_picture_and_json(plan, tmp_path):
     assert len(ElementTree.parse(tmp_path / "plan.svg").findall("{*}line")) == 64 * 12
 
 
+def test_without_a_spare_core_only_stale_calls_take_longer(plan, tmp_path):
+    def times(flag):
+        done = plan(f"-n 16 --size 4M --staleness 2 --iterations 50 --json plan.json {flag}")
+        assert ("no spare core" in done.stdout) == bool(flag), done.stderr
+        rows = json.loads((tmp_path / "plan.json").read_text())["simulated"]
+        return [row["collective_seconds"] for row in rows]
+
+    spare, shared = times(""), times("--no-spare-core")
+    assert shared[0] == spare[0] and shared[1] > spare[1]
+
+
 def test_what_a_rank_holds_and_sends_grows_no_faster_than_log_p(plan, tmp_path):
     def figures(ranks):
         done = plan(f"-n {ranks} --staleness 0 --iterations 1 --json plan.json")

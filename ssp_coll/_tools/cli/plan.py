@@ -67,6 +67,7 @@ def _rate(text: str) -> float:
 @click.option(
     "--reduce-gbyte", type=_rate, default="10", metavar="RATE", help="GB/s of operands, one core."
 )
+@click.option("--no-spare-core", is_flag=True, help="The progress thread shares the rank's core.")
 @click.option("--iterations", type=click.IntRange(1, 1_000_000), default=1000)
 @click.option("--seed", type=int, default=0, help="Of the stragglers.")
 @click.option("--draw", "drawing", type=_OUTPUT, metavar="OUT.svg", help="Draw the plan.")
@@ -86,6 +87,7 @@ def plan(
     latency_us: float,
     link_gbit: float,
     reduce_gbyte: float,
+    no_spare_core: bool,
     iterations: int,
     seed: int,
     drawing: Path | None,
@@ -124,7 +126,9 @@ def plan(
     click.echo(report.describe_cabling(rank_map, plans[0].algorithm) + "\n")
     click.echo(report.plan_table(summaries) + "\n")
 
-    machine = Machine(latency_us / 1e6, link_gbit * 1e9 / 8, reduce_gbyte * 1e9)
+    machine = Machine(
+        latency_us / 1e6, link_gbit * 1e9 / 8, reduce_gbyte * 1e9, spare_core=not no_spare_core
+    )
     costs = [call_cost(each, wire_size, machine) for each in plans]
     compute = (
         [
@@ -137,7 +141,8 @@ def plan(
     click.echo(
         f"Simulated, not measured: {iterations} iterations of {compute_ms:g} ms, "
         f"{'no straggler' if straggler is None else f'straggler {slow}'},\n{latency_us:g} us a "
-        f"hop, {link_gbit:g} Gbit/s a link, {reduce_gbyte:g} GB/s reduced by a core.\n"
+        f"hop, {link_gbit:g} Gbit/s a link, {reduce_gbyte:g} GB/s reduced by a core,\n"
+        f"{'no' if no_spare_core else 'a'} spare core for each rank's progress thread.\n"
     )
     click.echo(report.prediction_table(predictions))
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ssp_coll._plans import OWN, RankMap, Segment, program
 from ssp_coll._plans.streaming import TREES, in_flight_bytes, needs_stale_program
+from ssp_coll._tools.simulator.footprint import piece_elements
 from ssp_coll._tools.simulator.waves import count_operands
 
 Ints = NDArray[np.int64]
@@ -72,8 +73,8 @@ def trace(
 ) -> Traffic:
     """`itemsize` is that of the values that travel."""
     size = rank_map.size
-    streamed = in_flight_bytes(algorithm, count * itemsize, stale=stale) > 0
-    one_way = needs_stale_program(size, stale=stale, streamed=streamed)
+    in_flight = in_flight_bytes(algorithm, count * itemsize, stale=stale)
+    one_way = needs_stale_program(size, stale=stale, streamed=in_flight > 0)
     parts, tree_operands, first_node = [], [], 0
     for rank in range(size):
         segments = program(algorithm, rank, rank_map, count, stale=one_way)
@@ -86,6 +87,8 @@ def trace(
 
     steps, step = _schedule(plan, size, one_way)
     sender = plan.rank[plan.edge_node]
+    piece = piece_elements(segments, itemsize, in_flight) if in_flight else max(count, 1)
+    pieces = np.maximum(-(-plan.length[plan.edge_node] // piece), 1)
     if tree_operands:
         in_call, in_wave = np.array(tree_operands).T.astype(np.int64)
     else:
@@ -104,7 +107,7 @@ def trace(
         sender=flows // size % size,
         reader=flows % size,
         elements=sum_by(flow, plan.length[plan.edge_node], len(flows)),
-        messages=np.bincount(sender, minlength=size),
+        messages=sum_by(sender, pieces, size),
         elements_folded=in_call,
         elements_folded_in_wave=in_wave,
         elements_written=sum_by(plan.rank, plan.length, size),

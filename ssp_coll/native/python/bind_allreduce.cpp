@@ -419,6 +419,9 @@ void bind_allreduce(nb::module_& module) {
              [](const ProgramTuples& program, const Spec& spec, const std::set<int>& remote) {
                return Layout(to_program(program), spec, remote).committed;
              });
+  module.def("piece_elements", [](const ProgramTuples& program, const Spec& spec) {
+    return Layout(to_program(program), spec, {}).piece;
+  });
 }
 
 }  // namespace ssp
