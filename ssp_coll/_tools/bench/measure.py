@@ -19,6 +19,7 @@ from ssp_coll.experiments import Straggler
 _TURN_SECONDS = 0.02
 _CROWDED_TURN_SECONDS = 0.1  # Many time slices of the scheduler.
 _PACED_CALLS = 200
+_LEAST_STALE_CALLS = 16
 _IDLE_SECONDS = 1.0
 
 
@@ -115,13 +116,15 @@ def _turn(
 def _fit(world: World, contender: Contender) -> int:
     """How many calls fill a turn."""
     wanted = _CROWDED_TURN_SECONDS if world.crowded else _TURN_SECONDS
+    # A stale turn ends with a flush, which would be a large part of two calls.
+    least = _LEAST_STALE_CALLS if contender.staleness else 2
     calls = 2
     while True:
         log = _Log()
         _turn(world, contender, calls, log)
         seconds = world.largest(log.seconds[0])
         if seconds > wanted / 3:
-            return max(2, round(calls * wanted / seconds))
+            return max(least, round(calls * wanted / seconds))
         calls *= 4
 
 
