@@ -143,6 +143,20 @@ def synchronous() -> None:
     )
 
 
+def stale() -> None:
+    flags = f"-n 2 --transport shm --sizes {SIZES} --staleness 2 --delivery once --peers mpi"
+    flags += " --rounds 11"
+    reports = under_both(flags)
+    table, ratios = [["size", *libraries(reports), "ours", "speed-up"]], []
+    for faster, rows in by_size(reports):
+        ratios.append(speedup(rows))
+        times = [*(micros(row, "mpi") for row in rows), micros(faster, "persistent")]
+        table.append([format_size(faster["bytes"]), *times, f"{ratios[-1]:.2f}"])
+    mean = geometric_mean(ratios)
+    note = target(f"Geometric mean {mean:.2f}, target 2.5", mean >= 2.5)
+    show("Staleness 2, µs a call", flags, reports[0], table, note)
+
+
 def stragglers() -> None:
     flags = "--sizes 64K --compute 1 --straggler random:0.1:10 --peers mpi,mpi-pipelined"
     flags += " --iters 150 --rounds 3"
@@ -231,11 +245,12 @@ def tcp() -> None:
         report,
         [["size", f"Gloo ({report['libraries']['gloo']})", "ours", "speed-up"], *table],
         target(f"Least speed-up {min(ratios):.2f}, target 1", min(ratios) >= 1),
+        target(f"At {SIZES.split(',')[-1]} {ratios[-1]:.2f}, target 1.3", ratios[-1] >= 1.3),
     )
 
 
 PARTS: dict[str, Callable[[], None]] = {
-    part.__name__: part for part in (synchronous, stragglers, crowded, idle, tcp)
+    part.__name__: part for part in (synchronous, stale, stragglers, crowded, idle, tcp)
 }
 
 

@@ -108,6 +108,25 @@ def test_reduce_whatever_the_length_alignment_and_aliasing(dtype, op, seed):
         assert all((guard == GUARD).all() for guard in guards)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[2:5], ids=str)
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(seed=st.integers(0, 2**32))
+def test_a_sum_that_keeps_its_first_input(dtype, seed):
+    rng = np.random.default_rng(seed)
+    count = int(rng.integers(0, rng.choice([40, 2000])))
+    values = [draw_values(rng, dtype, count) for _ in range(rng.choice([1, 2, 2, 2, 3]))]
+    divisor, bypass_cache = int(rng.choice([1, 3])), bool(rng.integers(2))
+    for isa in _kernels.isas():
+        placed = [place(x, int(rng.integers(32))) for x in [*values, *np.zeros((2, count), dtype)]]
+        *inputs, out, kept = (array for array, _ in placed)
+        out = inputs[0] if rng.integers(2) else out
+        arrays = raw(out), [raw(x) for x in inputs]
+        _kernels.reduce(isa, DTYPES.index(dtype), 0, *arrays, divisor, bypass_cache, raw(kept))
+        assert np.array_equal(raw(out), raw(expected("sum", values, divisor))), isa
+        assert np.array_equal(raw(kept), raw(values[0])), isa
+        assert all((guard == GUARD).all() for _, guards in placed for guard in guards)
+
+
 @every_isa
 @pytest.mark.parametrize("dtype", ["c8", "c16"])
 def test_complex_prod_and_mean_agree_with_numpy(isa, dtype):

@@ -58,6 +58,15 @@ void HostArithmetic::deliver(void* out, const Operands& operands, size_t count, 
   });
 }
 
+void HostArithmetic::take_and_deliver(void* slot, void* out, const Operands& operands, size_t count,
+                                      uint32_t divisor) {
+  if (is_tiny_) return Arithmetic::take_and_deliver(slot, out, operands, count, divisor);
+  store_policy_.time_both(count, [&] {
+    keep_and_reduce(store_policy_.store(), {wire_, op_, divisor, bypass_cache_}, slot, out,
+                    operands.data(), operands.size(), count);
+  });
+}
+
 void HostArithmetic::deliver_narrowed(void* out, const Operands& operands, size_t count,
                                       uint32_t divisor) {
   float tile[2048];

@@ -23,6 +23,12 @@ class Arithmetic {
   virtual void combine(void* slot, const Operands&, size_t count) = 0;
   // Any number of wire values into the caller's type.
   virtual void deliver(void* out, const Operands&, size_t count, uint32_t divisor) = 0;
+  // Both, where the first operand is the contribution and the two types are the same.
+  virtual void take_and_deliver(void* slot, void* out, const Operands& operands, size_t count,
+                                uint32_t divisor) {
+    take(slot, operands[0], count);
+    deliver(out, operands, count, divisor);
+  }
 };
 
 class HostArithmetic final : public Arithmetic {
@@ -35,6 +41,8 @@ class HostArithmetic final : public Arithmetic {
   void take(void* slot, const void* x, size_t count) override;
   void combine(void* slot, const Operands&, size_t count) override;
   void deliver(void* out, const Operands&, size_t count, uint32_t divisor) override;
+  void take_and_deliver(void* slot, void* out, const Operands&, size_t count,
+                        uint32_t divisor) override;
 
  private:
   void deliver_narrowed(void* out, const Operands&, size_t count, uint32_t divisor);

@@ -184,6 +184,7 @@ bool StaleAllreduce::choose_task(Lane& lane) {
   if (lane.phase == Lane::Phase::taking) return choose_intake(lane);
   if (!flowing() || only_drains(lane)) return false;
   if (choose_send(lane)) return true;
+  if (lane.phase == Lane::Phase::delivered) note_delivery(lane, lane.result);
   // At staleness 0, the next call must not replace a value that has yet to be sent.
   if (spec_.staleness == 0 && lane.lacks_credit) return false;
 
@@ -212,7 +213,27 @@ bool StaleAllreduce::choose_intake(Lane& lane) {
   const bool passed = call_.passed_slot >= 0;
   task.target = passed ? lane.pool.whole(call_.passed_slot) : lane.pool.acquire();
   task.done = passed ? lane.count : 0;
+  if (passed || !can_deliver_at_once(lane)) return true;
+
+  admit_contribution(lane, std::exchange(task.target, kNoSlot));
+  plan_task(lane, Task::Kind::take_and_deliver, lane.sinks.back());
+  auto own =
+      std::find(task.operands.begin(), task.operands.end(), at(lane.inlets[0].newest.offset));
+  *own = task.operands[0];
+  task.operands[0] = source_of(lane);
   return true;
+}
+
+// If the peers' values are already there, one pass over x makes both its copy and the result.
+bool StaleAllreduce::can_deliver_at_once(const Lane& lane) const {
+  if (!flowing() || spec_.pairwise || widens() || compressor_ || gpu_ || !target_of(lane))
+    return false;
+  bool has_own = false;
+  for (const Tap& tap : lane.sinks.back().taps) {
+    has_own |= tap.inlet == 0;
+    if (tap.inlet != 0 && lane.inlets[tap.inlet].newest.clock < needed_clock()) return false;
+  }
+  return has_own;
 }
 
 bool StaleAllreduce::choose_send(Lane& lane) {
@@ -281,7 +302,7 @@ void StaleAllreduce::plan_task(Lane& lane, Task::Kind kind, Sink& sink) {
   const bool pays_residual = rounds && sink.residual->owes && !is_packed(task.value.activities);
   const bool is_empty = task.operands.empty() && task.packed.empty() && !pays_residual;
   if (spec_.once) task.value.contributors = !is_empty;
-  if (kind == Task::Kind::deliver) return;
+  if (kind == Task::Kind::deliver || kind == Task::Kind::take_and_deliver) return;
 
   if (is_empty) {
     task.done = lane.count;
@@ -309,6 +330,14 @@ size_t StaleAllreduce::run_task(Lane& lane) {
   if (task.kind == Task::Kind::deliver) {
     arithmetic_->deliver(target_of(lane) + user_offset, operands_, count,
                          divisor(task.value.contributors));
+  } else if (task.kind == Task::Kind::take_and_deliver) {
+    std::byte* slot = at(lane.pool.offset(lane.own_slot) + user_offset);
+    if (std::byte* out = target_of(lane)) {
+      arithmetic_->take_and_deliver(slot, out + user_offset, operands_, count,
+                                    divisor(task.value.contributors));
+    } else {
+      arithmetic_->take(slot, operands_[0], count);
+    }
   } else if (task.kind == Task::Kind::send && task.sink->residual) {
     compressor_->write(at(lane.pool.offset(task.target)), is_packed(task.value.activities),
                        operands_, *task.sink->residual, task.done, count);
@@ -332,26 +361,37 @@ void StaleAllreduce::finish_task(Lane& lane) {
   lane.pool.drop(task.spent);
   task.operands.clear();
   switch (std::exchange(task.kind, Task::Kind::none)) {
-    case Task::Kind::take: {
-      Inlet& own = lane.inlets[0];
-      lane.own_slot = target;
-      own.newest = {clock(), lane.pool.offset(target), 1, call_.activity, rank_, clock()};
-      own.mailbox[own.admitted++ % kMaxWindow] = own.newest;
+    case Task::Kind::take:
+      admit_contribution(lane, target);
       lane.phase = Lane::Phase::awaiting;
       return segment_taken();
-    }
+    case Task::Kind::take_and_deliver:
+      lane.result = task.value;
+      lane.phase = Lane::Phase::delivered;
+      return segment_taken();
     case Task::Kind::set_aside:
       task.sink->waiting_sum = target;
       return;
     case Task::Kind::send:
       return send_node(lane, *task.sink, task.value, target);
     default:
-      task.sink->holdup = -1;
-      source_clocks_[lane.index] = task.value.calls;
-      note_result(task.value.activities, task.value.clock, task.value.cause);
-      lane.phase = call_.flush ? Lane::Phase::ending_round : Lane::Phase::idle;
-      if (!call_.flush) segment_finished();
+      note_delivery(lane, task.value);
   }
+}
+
+void StaleAllreduce::admit_contribution(Lane& lane, int slot) {
+  Inlet& own = lane.inlets[0];
+  lane.own_slot = slot;
+  own.newest = {clock(), lane.pool.offset(slot), 1, call_.activity, rank_, clock()};
+  own.mailbox[own.admitted++ % kMaxWindow] = own.newest;
+}
+
+void StaleAllreduce::note_delivery(Lane& lane, const Value& result) {
+  lane.sinks.back().holdup = -1;
+  source_clocks_[lane.index] = result.calls;
+  note_result(result.activities, result.clock, result.cause);
+  lane.phase = call_.flush ? Lane::Phase::ending_round : Lane::Phase::idle;
+  if (!call_.flush) segment_finished();
 }
 
 void StaleAllreduce::send_node(Lane& lane, Sink& sink, const Value& value, int slot) {

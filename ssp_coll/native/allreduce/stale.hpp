@@ -64,7 +64,7 @@ class StaleAllreduce final : public Allreduce {
   };
   // Element-wise work, done a piece at a time. Nothing is released while one is under way.
   struct Task {
-    enum class Kind { none, take, set_aside, send, deliver } kind = Kind::none;
+    enum class Kind { none, take, set_aside, send, deliver, take_and_deliver } kind = Kind::none;
     Sink* sink = nullptr;
     Value value;
     Operands operands;
@@ -84,7 +84,8 @@ class StaleAllreduce final : public Allreduce {
     std::vector<Sink> sinks;    // the result last
     Task task = {};
     int own_slot = kNoSlot;
-    enum class Phase { idle, taking, awaiting, ending_round } phase = Phase::idle;
+    Value result = {};  // in the phase `delivered`, which lasts until the contribution is sent
+    enum class Phase { idle, taking, awaiting, delivered, ending_round } phase = Phase::idle;
     bool lacks_credit = false;
   };
 
@@ -97,11 +98,14 @@ class StaleAllreduce final : public Allreduce {
 
   bool choose_task(Lane&);
   bool choose_intake(Lane&);
+  bool can_deliver_at_once(const Lane&) const;
   bool choose_send(Lane&);
   bool choose_set_aside(Lane&, size_t inlet);
   void plan_task(Lane&, Task::Kind, Sink&);
   size_t run_task(Lane&);
   void finish_task(Lane&);
+  void admit_contribution(Lane&, int slot);
+  void note_delivery(Lane&, const Value&);
 
   bool only_drains(const Lane&) const;
   const std::byte* source_of(const Lane&) const;

@@ -42,6 +42,11 @@ class StorePolicy {
   void time_reading(size_t count, const Work& work) {
     timing_ ? reading_.add(count, work) : work();
   }
+  template <class Work>
+  void time_both(size_t count, const Work& work) {
+    time_writing(count, work);
+    if (timing_) reading_.elements += count;
+  }
 
  private:
   // One for each of the slots that are used in turn: they are still as the last way left them.

@@ -1,6 +1,7 @@
 #include "ssp_coll/native/kernels/bindings.hpp"
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
@@ -29,7 +30,8 @@ const kernels::Isa& isa_named(std::string_view name) {
 }
 
 void reduce_arrays(std::string_view isa_name, Dtype dtype, Op op, Out out,
-                   const std::vector<In>& inputs, uint32_t divisor, bool bypass_cache) {
+                   const std::vector<In>& inputs, uint32_t divisor, bool bypass_cache,
+                   const std::optional<Out>& kept) {
   const auto& isa = isa_named(isa_name);
   const auto& passes = isa.dtypes[static_cast<size_t>(dtype)];
   if (inputs.empty() || !passes.folds[static_cast<size_t>(op)].pair ||
@@ -41,8 +43,12 @@ void reduce_arrays(std::string_view isa_name, Dtype dtype, Op op, Out out,
     if (input.size() != out.size()) throw nb::value_error("the lengths differ");
     pointers.push_back(input.data());
   }
-  kernels::reduce(isa, {dtype, op, divisor, bypass_cache}, out.data(), pointers.data(),
-                  pointers.size(), out.size() / size_of(dtype));
+  const Reduction how{dtype, op, divisor, bypass_cache};
+  const size_t count = out.size() / size_of(dtype);
+  if (!kept) return kernels::reduce(isa, how, out.data(), pointers.data(), pointers.size(), count);
+  if (kept->size() != out.size()) throw nb::value_error("the lengths differ");
+  kernels::keep_and_reduce(isa, bypass_cache ? Store::past_cache : Store::vector, how, kept->data(),
+                           out.data(), pointers.data(), pointers.size(), count);
 }
 
 void convert_array(std::string_view isa_name, Dtype to, Out out, Dtype from, In in) {
@@ -84,10 +90,11 @@ void bind_kernels(nb::module_& parent) {
   module.def(
       "reduce",
       [](std::string_view isa, size_t dtype, size_t op, Out out, const std::vector<In>& inputs,
-         uint32_t divisor, bool bypass_cache) {
-        reduce_arrays(isa, dtype_at(dtype), op_at(op), out, inputs, divisor, bypass_cache);
+         uint32_t divisor, bool bypass_cache, const std::optional<Out>& kept) {
+        reduce_arrays(isa, dtype_at(dtype), op_at(op), out, inputs, divisor, bypass_cache, kept);
       },
-      "isa"_a, "dtype"_a, "op"_a, "out"_a.noconvert(), "inputs"_a, "divisor"_a, "bypass_cache"_a);
+      "isa"_a, "dtype"_a, "op"_a, "out"_a.noconvert(), "inputs"_a, "divisor"_a, "bypass_cache"_a,
+      "kept"_a.noconvert() = nb::none());
   module.def("convert", [](std::string_view isa, size_t to, Out out, size_t from, In in) {
     convert_array(isa, dtype_at(to), out, dtype_at(from), in);
   });

@@ -151,6 +151,37 @@ void reduce(const Isa& isa, const Reduction& how, void* out, const void* const* 
   }
 }
 
+void keep_and_reduce(const Isa& isa, Store store, const Reduction& how, void* kept, void* out,
+                     const void* const* inputs, size_t input_count, size_t count) {
+  const KeepingPass pass = how.dtype == Dtype::float32   ? isa.keep_and_add_floats
+                           : how.dtype == Dtype::float64 ? isa.keep_and_add_doubles
+                                                         : nullptr;
+  const size_t size = size_of(how.dtype), line = kLineBytes / size;
+  const bool stores_alike = store == (how.bypass_cache ? Store::past_cache : Store::vector);
+  if (!pass || how.op != Op::sum || input_count != 2 || !stores_alike || count < 3 * line) {
+    copy(store, how.dtype, kept, inputs[0], count);
+    return reduce(isa, how, out, inputs, input_count, count);
+  }
+
+  // Each array starts at a line of its own. The copy runs ahead, since `out` may be its source.
+  auto to_line = [&](void* array) {
+    return -reinterpret_cast<uintptr_t>(array) % kLineBytes / size;
+  };
+  const size_t out_head = to_line(out);
+  const size_t kept_head = to_line(kept) + (to_line(kept) < out_head ? line : 0);
+  const size_t body = (count - kept_head) / line * line, kept_end = (kept_head + body) * size;
+  const Work work{isa, how, static_cast<char*>(out), inputs, input_count};
+  auto* kept_bytes = static_cast<char*>(kept);
+  std::memcpy(kept_bytes, inputs[0], kept_head * size);
+  std::memcpy(kept_bytes + kept_end, work.input(0, kept_end), count * size - kept_end);
+  work.run(0, out_head, false);
+  pass(kept_bytes + kept_head * size, work.input(0, kept_head * size), work.out + out_head * size,
+       work.input(0, out_head * size), work.input(1, out_head * size), body, how.divisor,
+       how.bypass_cache);
+  work.run(out_head + body, count - out_head - body, false);
+  if (how.bypass_cache) fence_streamed_stores();
+}
+
 void convert(const Isa& isa, Dtype to, void* out, Dtype from, const void* in, size_t count) {
   const Pass pass = to == Dtype::float32 ? passes_for(isa, from).widen : passes_for(isa, to).narrow;
   pass(out, in, in, count, 1, false);
@@ -179,6 +210,12 @@ void copy(Store store, Dtype dtype, void* out, const void* in, size_t count) {
 #else
   std::memcpy(out, in, bytes);
 #endif
+}
+
+void keep_and_reduce(Store store, const Reduction& how, void* kept, void* out,
+                     const void* const* inputs, size_t input_count, size_t count) {
+  kernels::keep_and_reduce(kernels::fastest_isa(), store, how, kept, out, inputs, input_count,
+                           count);
 }
 
 void convert(Dtype to, void* out, Dtype from, const void* in, size_t count) {

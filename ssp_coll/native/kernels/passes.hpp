@@ -14,6 +14,10 @@ inline constexpr size_t kLineBytes = 64;
 using Pass = void (*)(void* out, const void* a, const void* b, size_t scalars, uint32_t divisor,
                       bool stream);
 
+// kept = in, and out = (a + b) / divisor, a line of each in turn. Both are whole cache lines.
+using KeepingPass = void (*)(void* kept, const void* in, void* out, const void* a, const void* b,
+                             size_t scalars, uint32_t divisor, bool stream);
+
 // An accumulator has the element's type, except that it is float32 for 16-bit floats.
 struct Fold {
   Pass pair;    // element     = element     op element
@@ -60,6 +64,7 @@ struct Isa {
   DtypePasses dtypes[kDtypes];  // by Dtype
   Pass copy;                    // its scalars are bytes
   BlockCodec codecs[2][2];
+  KeepingPass keep_and_add_floats, keep_and_add_doubles;
 
   const BlockCodec& codec(Compression compression, Dtype dtype) const {
     return codecs[compression == Compression::int8][dtype == Dtype::float64];
@@ -74,6 +79,8 @@ std::vector<const Isa*> usable_isas();
 // As in kernels.hpp, on a chosen instruction set.
 void reduce(const Isa&, const Reduction&, void* out, const void* const* inputs, size_t input_count,
             size_t count);
+void keep_and_reduce(const Isa&, Store, const Reduction&, void* kept, void* out,
+                     const void* const* inputs, size_t input_count, size_t count);
 void convert(const Isa&, Dtype to, void* out, Dtype from, const void* in, size_t count);
 
 }  // namespace ssp::kernels

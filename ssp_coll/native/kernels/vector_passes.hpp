@@ -257,6 +257,56 @@ struct Loop {
   }
 };
 
+template <class T>
+struct KeepingLoop {
+  using Adding = Loop<Plain<T>, Plain<T>, Plain<T>, Sum>;
+  static constexpr size_t kVectors = Adding::kPerLine / Adding::kLanes;
+
+  static Vector<T> load(const T* line, size_t vector) {
+    return Adding::template load<Plain<T>>(line + vector * Adding::kLanes);
+  }
+
+  // A line's stores stay together: one that bypasses the cache in parts takes four times as long.
+  template <bool kStream>
+  static void store(T* line, const Vector<T> (&vectors)[kVectors]) {
+#pragma GCC unroll 4
+    for (size_t i = 0; i < kVectors; ++i) {
+      if constexpr (kStream) {
+        store_past_cache(line + i * Adding::kLanes, (Words)vectors[i]);
+      } else {
+        std::memcpy(line + i * Adding::kLanes, &vectors[i], sizeof vectors[i]);
+      }
+    }
+  }
+
+  template <bool kStream>
+  static void run_lines(T* kept, const T* in, T* out, const T* a, const T* b, size_t scalars,
+                        uint32_t divisor) {
+    for (size_t line = 0; line < scalars; line += Adding::kPerLine) {
+      if (const size_t i = line + Adding::kAhead; __builtin_expect(i < scalars, true)) {
+        __builtin_prefetch(in + i);
+        __builtin_prefetch(b + i);
+        if constexpr (!kStream) __builtin_prefetch(kept + i, 1);
+      }
+      Vector<T> copies[kVectors], sums[kVectors];
+#pragma GCC unroll 4
+      for (size_t i = 0; i < kVectors; ++i) {
+        copies[i] = load(in + line, i);
+        sums[i] = Adding::combine(load(a + line, i), load(b + line, i), divisor);
+      }
+      store<kStream>(kept + line, copies);
+      store<kStream>(out + line, sums);
+    }
+  }
+
+  static void run(void* kept, const void* in, void* out, const void* a, const void* b,
+                  size_t scalars, uint32_t divisor, bool stream) {
+    (stream ? run_lines<true> : run_lines<false>)(static_cast<T*>(kept), static_cast<const T*>(in),
+                                                  static_cast<T*>(out), static_cast<const T*>(a),
+                                                  static_cast<const T*>(b), scalars, divisor);
+  }
+};
+
 template <class Element, class Operator>
 constexpr Fold fold() {
   using Accumulator = Plain<typename Element::Scalar>;
@@ -310,5 +360,7 @@ constexpr Isa describe_isa(const char* name) {
            kLongComplexPasses},
           Loop<Bytes, Bytes, Bytes, First>::run,
           {{Blocks<Bfloat16Codes<float>>::describe(), Blocks<Bfloat16Codes<double>>::describe()},
-           {Blocks<Int8Codes<float>>::describe(), Blocks<Int8Codes<double>>::describe()}}};
+           {Blocks<Int8Codes<float>>::describe(), Blocks<Int8Codes<double>>::describe()}},
+          KeepingLoop<float>::run,
+          KeepingLoop<double>::run};
 }

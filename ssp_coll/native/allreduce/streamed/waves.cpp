@@ -88,23 +88,26 @@ size_t WaveAllreduce::take_piece(Lane& lane, Outlet& outlet) {
   const Range range = range_of(lane, outlet.taken);
   const std::byte* x = call_.x + range.start * user_size_;
   std::byte* next = in_slot(next_slot_, range);
+  std::byte* keep_in = nullptr;
+  const bool delivers = outlet.delivered == outlet.taken && can_deliver(outlet);
   if (merging_) {
     if (widens()) {
       arithmetic_->take(at(layout_.workspace), x, range.count);
       x = at(layout_.workspace);
     }
     fold(next, {next, x}, range.count);
+  } else if (call_.passed_slot < 0 && delivers && call_.out && !widens()) {
+    keep_in = next;
   } else if (call_.passed_slot < 0) {
     arithmetic_->take(next, x, range.count);
     if (widens()) x = next;
   }
 
-  const bool is_next = outlet.delivered == outlet.taken++;
-  if (outlet.taken == lane.pieces) {
+  if (++outlet.taken == lane.pieces) {
     segment_taken();
     if (taken()) wake_all_segments();
   }
-  if (is_next && can_deliver(outlet)) return deliver_piece(lane, outlet, x, false);
+  if (delivers) return deliver_piece(lane, outlet, x, false, keep_in);
   if (call_slot_ < 0) {
     // x is the caller's again before the result is due.
     std::byte* others = in_slot(kOthersSlot, range);
@@ -119,7 +122,8 @@ bool WaveAllreduce::can_deliver(const Outlet& outlet) const {
   return outlet.pieces[outlet.delivered].provenance.clock >= needed_clock();
 }
 
-size_t WaveAllreduce::deliver_piece(Lane& lane, Outlet& outlet, const std::byte* own, bool waited) {
+size_t WaveAllreduce::deliver_piece(Lane& lane, Outlet& outlet, const std::byte* own, bool waited,
+                                    std::byte* keep_in) {
   Heard& piece = outlet.pieces[outlet.delivered];
   const Range range = range_of(lane, outlet.delivered);
   if (call_.out) {
@@ -127,8 +131,10 @@ size_t WaveAllreduce::deliver_piece(Lane& lane, Outlet& outlet, const std::byte*
     if (own) operands_.push_back(own);
     if (piece.gathered) operands_.push_back(in_slot(kOthersSlot, range));
     if (piece.held) operands_.push_back(piece.held);
-    arithmetic_->deliver(call_.out + range.start * user_size_, operands_, range.count,
-                         divisor(piece.provenance.contributors + (own != nullptr)));
+    std::byte* out = call_.out + range.start * user_size_;
+    const uint32_t by = divisor(piece.provenance.contributors + (own != nullptr));
+    keep_in ? arithmetic_->take_and_deliver(keep_in, out, operands_, range.count, by)
+            : arithmetic_->deliver(out, operands_, range.count, by);
   }
   if (spec_.once) piece.gathered = false;
   // With `latest` it has to stand.

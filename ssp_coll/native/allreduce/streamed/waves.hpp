@@ -45,8 +45,9 @@ class WaveAllreduce final : public StreamedAllreduce {
   int free_slot(int besides) const;
   size_t take_piece(Lane&, Outlet&);
   bool can_deliver(const Outlet&) const;
-  // `own` is the caller's part, unless that is null.
-  size_t deliver_piece(Lane&, Outlet&, const std::byte* own, bool waited);
+  // `own` is the caller's part, unless that is null. With `keep_in`, it is taken there meanwhile.
+  size_t deliver_piece(Lane&, Outlet&, const std::byte* own, bool waited,
+                       std::byte* keep_in = nullptr);
 
   // The waves' side.
   bool wants_wave() const { return lanes_in_wave_ == 0 && taken() && clock_to_send_ > level_; }
