@@ -115,13 +115,17 @@ def test_a_sum_that_keeps_its_first_input(dtype, seed):
     rng = np.random.default_rng(seed)
     count = int(rng.integers(0, rng.choice([40, 2000])))
     values = [draw_values(rng, dtype, count) for _ in range(rng.choice([1, 2, 2, 2, 3]))]
-    divisor, bypass_cache = int(rng.choice([1, 3])), bool(rng.integers(2))
+    divisor, (streams_out, streams_kept) = (
+        int(rng.choice([1, 3])),
+        map(bool, rng.integers(2, size=2)),
+    )
     for isa in _kernels.isas():
         placed = [place(x, int(rng.integers(32))) for x in [*values, *np.zeros((2, count), dtype)]]
         *inputs, out, kept = (array for array, _ in placed)
         out = inputs[0] if rng.integers(2) else out
         arrays = raw(out), [raw(x) for x in inputs]
-        _kernels.reduce(isa, DTYPES.index(dtype), 0, *arrays, divisor, bypass_cache, raw(kept))
+        ways = streams_out, raw(kept), streams_kept
+        _kernels.reduce(isa, DTYPES.index(dtype), 0, *arrays, divisor, *ways)
         assert np.array_equal(raw(out), raw(expected("sum", values, divisor))), isa
         assert np.array_equal(raw(kept), raw(values[0])), isa
         assert all((guard == GUARD).all() for _, guards in placed for guard in guards)

@@ -19,12 +19,14 @@ size_t choose_piece_bytes(const Layout& layout, bool streams_to_socket) {
   return streams_to_socket || stays_cached ? kLongPieceBytes : kPieceBytes;
 }
 
-std::vector<Store> stores_to_try(const Spec& spec, const Layout& layout, bool streams_to_socket) {
+std::vector<StorePolicy::Way> stores_to_try(const Spec& spec, const Layout& layout,
+                                            bool streams_to_socket) {
   if (layout.whole_stride < kTimedStoreBytes || spec.wire_dtype() != spec.dtype)
-    return {Store::vector};
-  if (layout.outgrows_cache) return {Store::past_cache};
-  if (streams_to_socket) return {Store::vector, Store::string};
-  return {Store::vector, Store::string, Store::past_cache};
+    return {{Store::vector}};
+  // A result that bypasses the cache spares memory a read, but some Xeons write it more slowly.
+  if (layout.outgrows_cache) return {{Store::past_cache, true}, {Store::past_cache, false}};
+  if (streams_to_socket) return {{Store::vector}, {Store::string}};
+  return {{Store::vector}, {Store::string}, {Store::past_cache}};
 }
 
 }  // namespace
@@ -35,13 +37,12 @@ HostArithmetic::HostArithmetic(const Spec& spec, const Layout& layout, bool stre
       op_(spec.op),
       piece_bytes_(choose_piece_bytes(layout, streams_to_socket)),
       is_tiny_(layout.whole_stride < kTinyBytes),
-      bypass_cache_(layout.outgrows_cache),
       store_policy_(stores_to_try(spec, layout, streams_to_socket)) {}
 
 void HostArithmetic::take(void* slot, const void* x, size_t count) {
   if (wire_ != user_) return convert(wire_, slot, user_, x, count);
   if (is_tiny_) return static_cast<void>(std::memcpy(slot, x, count * size_of(wire_)));
-  store_policy_.time_writing(count, [&] { copy(store_policy_.store(), wire_, slot, x, count); });
+  store_policy_.time_writing(count, [&] { copy(store_policy_.way().slot, wire_, slot, x, count); });
 }
 
 void HostArithmetic::combine(void* slot, const Operands& operands, size_t count) {
@@ -54,7 +55,8 @@ void HostArithmetic::deliver(void* out, const Operands& operands, size_t count, 
   if (operands.empty()) return fill_identity(user_, op_, out, count);
   if (wire_ != user_) return deliver_narrowed(out, operands, count, divisor);
   store_policy_.time_reading(count, [&] {
-    reduce({wire_, op_, divisor, bypass_cache_}, out, operands.data(), operands.size(), count);
+    reduce({wire_, op_, divisor, store_policy_.way().result_past_cache}, out, operands.data(),
+           operands.size(), count);
   });
 }
 
@@ -62,7 +64,8 @@ void HostArithmetic::take_and_deliver(void* slot, void* out, const Operands& ope
                                       uint32_t divisor) {
   if (is_tiny_) return Arithmetic::take_and_deliver(slot, out, operands, count, divisor);
   store_policy_.time_both(count, [&] {
-    keep_and_reduce(store_policy_.store(), {wire_, op_, divisor, bypass_cache_}, slot, out,
+    keep_and_reduce(store_policy_.way().slot,
+                    {wire_, op_, divisor, store_policy_.way().result_past_cache}, slot, out,
                     operands.data(), operands.size(), count);
   });
 }

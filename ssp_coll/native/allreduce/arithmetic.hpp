@@ -52,7 +52,6 @@ class HostArithmetic final : public Arithmetic {
   const Op op_;
   const size_t piece_bytes_;
   const bool is_tiny_;
-  const bool bypass_cache_;
   StorePolicy store_policy_;
   Operands tile_operands_;
 };

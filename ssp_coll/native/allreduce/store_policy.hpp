@@ -1,4 +1,4 @@
-// Chooses, by timing each, how a contribution is copied into its slot. The fastest way depends on
+// Chooses, by timing each, how a slot and a result are written. The fastest way depends on
 // the processor and on which caches the reader's core shares with this one, which the scheduler can
 // change at any time. The slowest can take three times as long.
 //
@@ -20,10 +20,15 @@ namespace ssp {
 
 class StorePolicy {
  public:
-  explicit StorePolicy(std::vector<Store> ways)
+  struct Way {
+    Store slot;
+    bool result_past_cache = false;
+  };
+
+  explicit StorePolicy(std::vector<Way> ways)
       : ways_(std::move(ways)), medians_(ways_.size(), INFINITY) {}
 
-  Store store() const { return ways_[way_]; }
+  Way way() const { return ways_[way_]; }
 
   void enter(uint64_t call) {
     if (ways_.size() == 1) return;
@@ -86,7 +91,7 @@ class StorePolicy {
     }
   }
 
-  const std::vector<Store> ways_;
+  const std::vector<Way> ways_;
   std::array<double, kTimedCalls> costs_{};
   std::vector<double> medians_;  // by way
   size_t sampled_ = 0;

@@ -31,7 +31,7 @@ const kernels::Isa& isa_named(std::string_view name) {
 
 void reduce_arrays(std::string_view isa_name, Dtype dtype, Op op, Out out,
                    const std::vector<In>& inputs, uint32_t divisor, bool bypass_cache,
-                   const std::optional<Out>& kept) {
+                   const std::optional<Out>& kept, bool keep_past_cache) {
   const auto& isa = isa_named(isa_name);
   const auto& passes = isa.dtypes[static_cast<size_t>(dtype)];
   if (inputs.empty() || !passes.folds[static_cast<size_t>(op)].pair ||
@@ -47,8 +47,8 @@ void reduce_arrays(std::string_view isa_name, Dtype dtype, Op op, Out out,
   const size_t count = out.size() / size_of(dtype);
   if (!kept) return kernels::reduce(isa, how, out.data(), pointers.data(), pointers.size(), count);
   if (kept->size() != out.size()) throw nb::value_error("the lengths differ");
-  kernels::keep_and_reduce(isa, bypass_cache ? Store::past_cache : Store::vector, how, kept->data(),
-                           out.data(), pointers.data(), pointers.size(), count);
+  kernels::keep_and_reduce(isa, keep_past_cache ? Store::past_cache : Store::vector, how,
+                           kept->data(), out.data(), pointers.data(), pointers.size(), count);
 }
 
 void convert_array(std::string_view isa_name, Dtype to, Out out, Dtype from, In in) {
@@ -90,11 +90,13 @@ void bind_kernels(nb::module_& parent) {
   module.def(
       "reduce",
       [](std::string_view isa, size_t dtype, size_t op, Out out, const std::vector<In>& inputs,
-         uint32_t divisor, bool bypass_cache, const std::optional<Out>& kept) {
-        reduce_arrays(isa, dtype_at(dtype), op_at(op), out, inputs, divisor, bypass_cache, kept);
+         uint32_t divisor, bool bypass_cache, const std::optional<Out>& kept,
+         bool keep_past_cache) {
+        reduce_arrays(isa, dtype_at(dtype), op_at(op), out, inputs, divisor, bypass_cache, kept,
+                      keep_past_cache);
       },
       "isa"_a, "dtype"_a, "op"_a, "out"_a.noconvert(), "inputs"_a, "divisor"_a, "bypass_cache"_a,
-      "kept"_a.noconvert() = nb::none());
+      "kept"_a.noconvert() = nb::none(), "keep_past_cache"_a = false);
   module.def("convert", [](std::string_view isa, size_t to, Out out, size_t from, In in) {
     convert_array(isa, dtype_at(to), out, dtype_at(from), in);
   });

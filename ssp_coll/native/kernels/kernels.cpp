@@ -157,8 +157,8 @@ void keep_and_reduce(const Isa& isa, Store store, const Reduction& how, void* ke
                            : how.dtype == Dtype::float64 ? isa.keep_and_add_doubles
                                                          : nullptr;
   const size_t size = size_of(how.dtype), line = kLineBytes / size;
-  const bool stores_alike = store == (how.bypass_cache ? Store::past_cache : Store::vector);
-  if (!pass || how.op != Op::sum || input_count != 2 || !stores_alike || count < 3 * line) {
+  if (!pass || how.op != Op::sum || input_count != 2 || store == Store::string ||
+      count < 3 * line) {
     copy(store, how.dtype, kept, inputs[0], count);
     return reduce(isa, how, out, inputs, input_count, count);
   }
@@ -177,9 +177,9 @@ void keep_and_reduce(const Isa& isa, Store store, const Reduction& how, void* ke
   work.run(0, out_head, false);
   pass(kept_bytes + kept_head * size, work.input(0, kept_head * size), work.out + out_head * size,
        work.input(0, out_head * size), work.input(1, out_head * size), body, how.divisor,
-       how.bypass_cache);
+       store == Store::past_cache, how.bypass_cache);
   work.run(out_head + body, count - out_head - body, false);
-  if (how.bypass_cache) fence_streamed_stores();
+  fence_streamed_stores();
 }
 
 void convert(const Isa& isa, Dtype to, void* out, Dtype from, const void* in, size_t count) {

@@ -16,7 +16,7 @@ using Pass = void (*)(void* out, const void* a, const void* b, size_t scalars, u
 
 // kept = in, and out = (a + b) / divisor, a line of each in turn. Both are whole cache lines.
 using KeepingPass = void (*)(void* kept, const void* in, void* out, const void* a, const void* b,
-                             size_t scalars, uint32_t divisor, bool stream);
+                             size_t scalars, uint32_t divisor, bool stream_kept, bool stream_out);
 
 // An accumulator has the element's type, except that it is float32 for 16-bit floats.
 struct Fold {

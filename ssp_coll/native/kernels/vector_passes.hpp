@@ -279,14 +279,14 @@ struct KeepingLoop {
     }
   }
 
-  template <bool kStream>
+  template <bool kStreamKept, bool kStreamOut>
   static void run_lines(T* kept, const T* in, T* out, const T* a, const T* b, size_t scalars,
                         uint32_t divisor) {
     for (size_t line = 0; line < scalars; line += Adding::kPerLine) {
       if (const size_t i = line + Adding::kAhead; __builtin_expect(i < scalars, true)) {
         __builtin_prefetch(in + i);
         __builtin_prefetch(b + i);
-        if constexpr (!kStream) __builtin_prefetch(kept + i, 1);
+        if constexpr (!kStreamKept) __builtin_prefetch(kept + i, 1);
       }
       Vector<T> copies[kVectors], sums[kVectors];
 #pragma GCC unroll 4
@@ -294,16 +294,17 @@ struct KeepingLoop {
         copies[i] = load(in + line, i);
         sums[i] = Adding::combine(load(a + line, i), load(b + line, i), divisor);
       }
-      store<kStream>(kept + line, copies);
-      store<kStream>(out + line, sums);
+      store<kStreamKept>(kept + line, copies);
+      store<kStreamOut>(out + line, sums);
     }
   }
 
   static void run(void* kept, const void* in, void* out, const void* a, const void* b,
-                  size_t scalars, uint32_t divisor, bool stream) {
-    (stream ? run_lines<true> : run_lines<false>)(static_cast<T*>(kept), static_cast<const T*>(in),
-                                                  static_cast<T*>(out), static_cast<const T*>(a),
-                                                  static_cast<const T*>(b), scalars, divisor);
+                  size_t scalars, uint32_t divisor, bool stream_kept, bool stream_out) {
+    const auto loop = stream_kept ? (stream_out ? run_lines<true, true> : run_lines<true, false>)
+                                  : (stream_out ? run_lines<false, true> : run_lines<false, false>);
+    loop(static_cast<T*>(kept), static_cast<const T*>(in), static_cast<T*>(out),
+         static_cast<const T*>(a), static_cast<const T*>(b), scalars, divisor);
   }
 };
 
