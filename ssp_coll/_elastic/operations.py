@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
@@ -17,9 +18,11 @@ from ssp_coll._elastic.epoch import Epoch
 from ssp_coll._elastic.group import LastingGroup
 from ssp_coll._elastic.table import LastingTable
 from ssp_coll._errors import MismatchError, PeerLostError, SspError, UsageError
+from ssp_coll._runtime.collective import Collective
 from ssp_coll._runtime.condition import Condition
-from ssp_coll._runtime.names import is_builtin
+from ssp_coll._runtime.names import every_key, group_mark, is_builtin, name_of
 from ssp_coll._runtime.session import Session
+from ssp_coll._runtime.waiting import wait
 
 _Result = TypeVar("_Result")
 _NOTHING = np.empty(0, np.int64)
@@ -155,11 +158,10 @@ def flush_all(groups: Sequence[LastingGroup]) -> list[dict[str, Any]]:
             # Every rank now knows every name, so plain flushes do the rest. But a name that a peer
             # has opened after its own flush_all belongs to the next.
             level = [group for group in meeting if group.most_flush_alls <= group.flush_alls]
-            for name in _flushable(level):
-                if not name.pending:
-                    name.start_flush()
+            _start_other_flushes(level)
             # Without a name, only a meeting shows a peer that this rank has come.
             meeting = [group for group in level if not _flushable([group])]
+        _take_up_new_names([group for group in groups if group not in meeting])
         results = [
             {name.name: name.wait(name.pending) for name in _flushable([group]) if name.pending}
             for group in groups
@@ -221,6 +223,63 @@ def _flush_in_one_epoch(groups: Sequence[LastingGroup]) -> bool:
         job.note_failure(epoch, error)
     job.pause(after=epoch)
     return False
+
+
+def _start_other_flushes(groups: Sequence[LastingGroup]) -> None:
+    for name in _flushable(groups):
+        if not name.pending:
+            name.start_flush()
+
+
+def _unfinished(groups: Sequence[LastingGroup]) -> list[LastingAllreduce]:
+    return [name for name in _flushable(groups) if name.pending and not name.pending.finished]
+
+
+def _take_up_new_names(groups: Sequence[LastingGroup]) -> None:
+    """Waits for plain flushes. A peer that has not come to them may yet use a name of its own."""
+    while groups:
+        job = groups[0].job
+        epoch = job.pause()
+        if not (groups := [group for group in groups if _unfinished([group])]):
+            return
+        _start_other_flushes([g for g in groups if g.most_flush_alls <= g.flush_alls])
+        try:
+            sessions = [group.session(epoch) for group in groups]
+            states = [state for name in _unfinished(groups) if (state := name.state)]
+            condition = _FlushedOrOffered(sessions, states)
+            with ExitStack() as listening:
+                for session in sessions:
+                    listening.enter_context(session.hearing_of_all_names())
+                wait(sessions[0], condition)
+            if job.epoch is epoch and not (job.changing or condition.unfinished()):
+                return
+            job.ask_for_change(epoch)  # It opens the name on every rank.
+        except SspError as error:
+            job.note_failure(epoch, error)
+        job.pause(after=epoch)
+
+
+class _FlushedOrOffered(Condition):
+    def __init__(self, sessions: Sequence[Session], states: Sequence[Collective]) -> None:
+        super().__init__("flush_all()", states, wants_flush=True)
+        self.joins = [every_key(session.names.mark) for session in sessions]
+        self._sessions = sessions
+
+    def reached(self) -> bool:
+        return not self.unfinished() or any(self._offers().values())
+
+    def declined_keys(self) -> list[str]:
+        return [key for key, is_new in self._offers().items() if not is_new]
+
+    def _offers(self) -> dict[str, bool]:
+        """Whether each key that only peers have opened is that of a new allreduce."""
+        return {
+            key: key == session.names.key_of(name_of(key))
+            and all(json.loads(offer.signature)["kind"] == "allreduce" for offer in offers.values())
+            for session in self._sessions
+            for key, offers in session.driver.unopened_offers().items()
+            if group_mark(key) == session.names.mark
+        }
 
 
 def _flushable(groups: Sequence[LastingGroup]) -> list[LastingAllreduce]:
