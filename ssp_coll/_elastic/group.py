@@ -229,7 +229,14 @@ class LastingGroup:
                 if held:
                     held.released = True
             elif isinstance(held, AllreduceCalls):
-                held.was_missed = True
+                key = f"{releases}:{name}"
+                theirs = [report["names"][key] for report in reports if key in report["names"]]
+                held.was_missed = all(k != held.kind or said["released"] for k, said in theirs)
+                if not held.was_missed:  # It has had nothing of the earlier use, so it joins this.
+                    with self.lock:
+                        self.forget(held)
+                        self._releases[name], held.key = releases, key
+                        self.add(held)
 
     def _arrived(self, epoch: Epoch) -> list[int]:
         return [rank for rank in self.ranks if rank in epoch.arrived]

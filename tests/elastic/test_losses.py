@@ -265,6 +265,40 @@ def test_a_flush_all_that_has_outlived_a_rank_takes_up_a_new_name():
         assert job.run(flush_all) == [{"count": 0, "new": 0}] * 2
 
 
+def open_step(comm):
+    if "step" in allreduces:
+        allreduces["step"].flush()
+        allreduces["step"].close()
+    allreduces["step"] = ssp_coll.WeakAllreduce("step", (), "int64", delivery="once")
+
+
+def call_step(comm):
+    return allreduces["step"](1)
+
+
+def catch_up_step(comm):
+    try:
+        return allreduces["step"].catch_up(), allreduces["step"].clock
+    except SystemExit:
+        return "too late"
+
+
+def test_a_replacement_joins_a_name_that_was_made_anew_while_it_started():
+    with LastingJob(2, 1) as job:
+        job.run(open_step)
+        job.run(call_step)
+        job.kill(1)
+        job.replace(1)
+        job.run(open_step)
+        for _ in range(3):
+            job.run(call_step, ranks=[0])
+        assert job.run(catch_up_step, ranks=[1]) == [(3, 3)]
+        assert job.run(call_step) == [2, 2]
+        job.run(open_step)
+        assert job.run(call_step) == [2, 2]
+        job.finish()
+
+
 def test_a_stopped_leader_and_a_stuck_rank_are_voted_out():
     with LastingJob(5, 2, timeout=2.0) as job:
         assert job.run(count) == [5] * 5
