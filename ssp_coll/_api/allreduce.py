@@ -108,6 +108,7 @@ def catch_up(name: str, *, comm: Communicator | None = None) -> Any:
     Raises:
         UsageError: The name is unknown, or has an unfinished call.
         SspError: The job has failed.
+        SystemExit: With status 0, in a replacement that is too late: the name has been released.
     """
     if group := (comm := communicator_of(comm))._lasting:
         return _with_min_size().catch_up_by_name(group, check_name(name))
@@ -132,6 +133,7 @@ def flush(name: str, *, comm: Communicator | None = None) -> Any:
     Raises:
         UsageError: No rank has used the name, or it has an unfinished call here.
         SspError: The wait can never end; see `ssp_coll.weak_allreduce`.
+        SystemExit: With status 0, in a replacement whose calls came after the others' last flush.
     """
     if group := (comm := communicator_of(comm))._lasting:
         return _with_min_size().operations.flush_name(group, check_name(name))
@@ -151,6 +153,7 @@ def flush_all(*, comm: Communicator | None = None) -> dict[str, Any]:
     Raises:
         UsageError: A name has an unfinished call on this rank.
         SspError: The wait can never end; see `ssp_coll.weak_allreduce`.
+        SystemExit: With status 0, in a replacement whose calls came after the others' last flush.
     """
     if group := (comm := communicator_of(comm))._lasting:
         return dict(_with_min_size().operations.flush_all([group])[0])
@@ -299,6 +302,7 @@ class WeakAllreduce(FastCall):
         Raises:
             UsageError: The name is closed, or has an unfinished call.
             SspError: The job has failed.
+            SystemExit: With status 0, in a replacement that is too late.
         """
         return _zeros(self._state)
 
@@ -312,6 +316,7 @@ class WeakAllreduce(FastCall):
         Raises:
             UsageError: The name is closed, or has an unfinished call.
             SspError: The wait can never end; see `ssp_coll.weak_allreduce`.
+            SystemExit: With status 0, in a replacement that is too late.
         """
         return flush_together([self._state])[0]
 

@@ -34,7 +34,7 @@ def test_a_docstring_gives_each_parameter_and_real_errors(name):
     thing = (FUNCTIONS | MADE_BY_USERS)[name]
     parameters = [each for each in inspect.signature(thing).parameters if each != "self"]
     assert entries(thing, "Args") == parameters
-    assert set(entries(thing, "Raises")) <= PUBLIC.keys()
+    assert set(entries(thing, "Raises")) <= {*PUBLIC, "SystemExit"}
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
