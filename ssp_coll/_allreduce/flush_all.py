@@ -29,13 +29,17 @@ def flush_all(session: Session) -> dict[str, Any]:
 
 
 def flush_groups(
-    sessions: Sequence[Session], beside: Condition, begin_beside: Callable[[], None] = lambda: None
+    sessions: Sequence[Session],
+    beside: Condition,
+    begin_beside: Callable[[], None] = lambda: None,
+    held: Sequence[Sequence[AllreduceState]] = (),
 ) -> list[dict[str, Any]]:
     """A flush_all in each session, all under way at once. The first session is the one to wait in.
 
-    It also waits for the operations of `beside`, which `begin_beside` begins.
+    It also waits for the operations of `beside`, which `begin_beside` begins. `held` gives the
+    names to start from in each session, by default all.
     """
-    held = [_allreduces(session) for session in sessions]
+    held = held or [_allreduces(session) for session in sessions]
     condition = _Flushes(sessions, beside)
     try:
         with ExitStack() as listening:
@@ -112,7 +116,7 @@ class _FlushAll(Condition):
     def include(self, states: Iterable[AllreduceState]) -> None:
         earlier = len(self._rounds)
         for state in states:
-            self._rounds.append((state.key, state.channel.round()))
+            self._rounds.append((state.key, state.round_to_flush()))
             self.add(state)
             self._whole.add(state)
             self._requests.append((state, state.start_flush(in_flush_all=True)))

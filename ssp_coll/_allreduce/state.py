@@ -272,6 +272,9 @@ class AllreduceState(Collective):
         self._begin(self.channel.begin, source, target, lambda: kept, True).wait()
         return self.channel.contributors() > 0
 
+    def round_to_flush(self) -> int:
+        return self.channel.round()
+
     def start_flush(self, *, in_flush_all: bool = False) -> Request:
         """The caller waits for it, and poisons the name if anything stops it."""
         self.check_usable()

@@ -76,6 +76,7 @@ class LastingAllreduce(AllreduceCalls):
             "done": [self.round, self.done],
             "begun": [self.round, self.clock],
             "released": self.released,
+            "due": self.due,
             "witness": self.takes_part and not self.doubt,
             "doubt": list(self.doubt.calls.items()) if self.doubt else None,
             "calls": self.calls,
@@ -93,6 +94,7 @@ class LastingAllreduce(AllreduceCalls):
     def level(self, epoch: Epoch, reports: Reports) -> None:
         marks = {rank: ResultMark(*said["mark"]) for rank, said in reports.items() if said["mark"]}
         self.has_run = bool(marks) or any(said["has run"] for said in reports.values())
+        self.due_somewhere = any(said["due"] for said in reports.values())
         self._primes = False
         if not self.has_run:
             return self._admit(epoch, reports, [r for r in self.group.ranks if r in epoch.arrived])

@@ -60,6 +60,8 @@ class AllreduceCalls(Lasting):
         self.doubt: Doubt | None = None
         self.was_missed = False
         """The others released it before this replacement could catch up."""
+        self.due = self.due_somewhere = False
+        """It is in a flush_all of this rank, or was in one of any rank when this epoch began."""
         self.round = self.clock = self.done = self.calls = 0
         self.pending: Operation | None = None
         self.state: EpochState | None = None
@@ -147,8 +149,13 @@ class AllreduceCalls(Lasting):
         """The caller has the name's turn."""
         operation = Operation(self.ledger.empty(), flush=True, kind=self.form)
         self.pending, self._fast = operation, None
+        self.due |= in_flush_all
         self._submit(operation, None, in_flush_all)
         return operation
+
+    def is_flushed(self) -> bool:
+        """Whether a flush has finished, and the program has yet to get its result."""
+        return bool((pending := self.pending) and pending.flush and pending.finished)
 
     def give_way(self) -> Operation:
         """A call that contributes nothing new. The caller has the name's turn."""
@@ -266,6 +273,7 @@ class AllreduceCalls(Lasting):
 
     def _submit(self, operation: Operation, source: Array | None, in_all: bool = False) -> None:
         assert self.state
+        in_all |= self.due and not self.group.is_behind()
         try:
             operation.request = self.state.submit(source, operation.target, operation.flush, in_all)
         except SspError as error:

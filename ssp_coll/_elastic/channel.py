@@ -53,13 +53,17 @@ class EpochState(AllreduceState):
         start = 0 if source is None else HOST.address(source)
         return self._begin(channel.begin, start, address, lambda: target, False)
 
+    def round_to_flush(self) -> int:
+        """A flush that has come from an earlier epoch is the first here, and may have finished."""
+        return 0 if self.owner.pending else super().round_to_flush()
+
     def start_flush(self, *, in_flush_all: bool = False) -> Request:
         """`flush_all` calls this."""
         owner = self.owner
         with owner.lock:
             request = None
             if owner.state is self and not owner.job.changing:
-                request = owner.begin_flush(in_flush_all=in_flush_all).request
+                request = (owner.pending or owner.begin_flush(in_flush_all=True)).request
         if not request:
             raise PeerLostError("The epoch is over")
         return request

@@ -75,6 +75,10 @@ class LastingGroup:
         if self.closed:
             raise UsageError("The communicator is closed", code="E104")
 
+    def is_behind(self) -> bool:
+        """Whether a peer had finished this rank's next flush_all when this epoch began."""
+        return self.most_flush_alls > self.flush_alls
+
     def key_of(self, name: str) -> str:
         return f"{self._releases[name]}:{name}"
 

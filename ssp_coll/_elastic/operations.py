@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
@@ -12,17 +11,16 @@ import numpy as np
 from ssp_coll._allreduce import broadcast as core_broadcast
 from ssp_coll._allreduce.flush import learn_name
 from ssp_coll._allreduce.flush_all import flush_groups
+from ssp_coll._allreduce.state import AllreduceState
 from ssp_coll._elastic.allreduce import LastingAllreduce
 from ssp_coll._elastic.calls import Operation
 from ssp_coll._elastic.epoch import Epoch
 from ssp_coll._elastic.group import LastingGroup
 from ssp_coll._elastic.table import LastingTable
 from ssp_coll._errors import MismatchError, PeerLostError, SspError, UsageError
-from ssp_coll._runtime.collective import Collective
 from ssp_coll._runtime.condition import Condition
-from ssp_coll._runtime.names import every_key, group_mark, is_builtin, name_of
+from ssp_coll._runtime.names import is_builtin
 from ssp_coll._runtime.session import Session
-from ssp_coll._runtime.waiting import wait
 
 _Result = TypeVar("_Result")
 _NOTHING = np.empty(0, np.int64)
@@ -153,15 +151,11 @@ def flush_all(groups: Sequence[LastingGroup]) -> list[dict[str, Any]]:
     for name in _flushable(groups):
         name.check_idle()
     try:
-        meeting = list(groups)
-        while meeting and not _flush_in_one_epoch(meeting):
-            # Every rank now knows every name, so plain flushes do the rest. But a name that a peer
-            # has opened after its own flush_all belongs to the next.
-            level = [group for group in meeting if group.most_flush_alls <= group.flush_alls]
-            _start_other_flushes(level)
-            # Without a name, only a meeting shows a peer that this rank has come.
-            meeting = [group for group in level if not _flushable([group])]
-        _take_up_new_names([group for group in groups if group not in meeting])
+        for name in _flushable(groups):
+            name.due = True
+        epoch, meeting = groups[0].job.pause(), list(groups)
+        while meeting and not _flush_in_epoch(epoch, meeting):
+            epoch, meeting = _settle(meeting, after=epoch)
         results = [
             {name.name: name.wait(name.pending) for name in _flushable([group]) if name.pending}
             for group in groups
@@ -171,7 +165,6 @@ def flush_all(groups: Sequence[LastingGroup]) -> list[dict[str, Any]]:
             name.poison(error)
         raise
     for group, flushed in zip(groups, results, strict=True):
-        group.flush_alls += group not in meeting
         for listener in list(group.flush_all_listeners):
             listener(flushed)
     return results
@@ -200,86 +193,68 @@ def flush_everything(groups: Sequence[LastingGroup]) -> list[dict[str, Any]]:
     return results
 
 
-def _flush_in_one_epoch(groups: Sequence[LastingGroup]) -> bool:
-    """If it succeeds, it counts the flush_all. Otherwise it returns in a later epoch."""
+def _flush_in_epoch(epoch: Epoch, groups: Sequence[LastingGroup]) -> bool:
+    """Counts the flush_all, unless the epoch ends first."""
     job = groups[0].job
-    epoch = job.pause()
     try:
         sessions = [group.session(epoch) for group in groups]
-        for group, session in zip(groups, sessions, strict=True):
-            for name in _flushable([group]):
-                if name.ranks != session.numbers:  # A replacement has not caught up with it.
-                    name.start_flush()
-        flush_groups(sessions, Condition("flush_all()"))
+        held = [_unflushed(group, session) for group, session in zip(groups, sessions, strict=True)]
+        flush_groups(sessions, Condition("flush_all()"), held=held)
         with job.reporting:  # Peers that are not told of the count will meet again.
             if job.epoch is epoch and not job.changing:
-                for group in groups:
-                    group.flush_alls += 1
+                _count_flush_all(groups)
                 return True
     except UsageError:  # The keeper has begun to drain a name.
         if not job.changing:
             raise
     except SspError as error:
         job.note_failure(epoch, error)
-    job.pause(after=epoch)
     return False
 
 
-def _start_other_flushes(groups: Sequence[LastingGroup]) -> None:
+def _unflushed(group: LastingGroup, session: Session) -> list[AllreduceState]:
+    """The names whose flush is to begin in `session`, or has come from an earlier epoch."""
+    states: list[AllreduceState] = []
+    for name in _flushable([group]):
+        if name.ranks != session.numbers:  # A replacement has not caught up with it.
+            if not name.pending:
+                name.due = True
+                name.start_flush()
+        elif (state := name.state) and not name.is_flushed():
+            states.append(state)
+    return states
+
+
+def _is_settled(group: LastingGroup) -> bool:
+    """Whether peers may have left this flush_all, so that their new names belong to the next."""
+    if group.is_behind():
+        return True
+    names = _flushable([group])
+    rest = [name for name in names if not name.is_flushed()]
+    return len(rest) < len(names) and not any(name.due_somewhere for name in rest)
+
+
+def _settle(groups: Sequence[LastingGroup], after: Epoch) -> tuple[Epoch, list[LastingGroup]]:
+    """Returns a later epoch, and the groups that meet again in it. The rest need plain flushes."""
+    job = groups[0].job
+    while True:
+        epoch = job.pause(after=after)
+        with job.reporting:
+            if job.epoch is epoch and not job.changing:
+                settled = [group for group in groups if _is_settled(group)]
+                unbegun = [name for name in _flushable(settled) if name.due and not name.pending]
+                _count_flush_all(settled)
+                break
+    for name in unbegun:
+        name.start_flush()
+    return epoch, [group for group in groups if group not in settled]
+
+
+def _count_flush_all(groups: Sequence[LastingGroup]) -> None:
+    for group in groups:
+        group.flush_alls += 1
     for name in _flushable(groups):
-        if not name.pending:
-            name.start_flush()
-
-
-def _unfinished(groups: Sequence[LastingGroup]) -> list[LastingAllreduce]:
-    return [name for name in _flushable(groups) if name.pending and not name.pending.finished]
-
-
-def _take_up_new_names(groups: Sequence[LastingGroup]) -> None:
-    """Waits for plain flushes. A peer that has not come to them may yet use a name of its own."""
-    while groups:
-        job = groups[0].job
-        epoch = job.pause()
-        if not (groups := [group for group in groups if _unfinished([group])]):
-            return
-        _start_other_flushes([g for g in groups if g.most_flush_alls <= g.flush_alls])
-        try:
-            sessions = [group.session(epoch) for group in groups]
-            states = [state for name in _unfinished(groups) if (state := name.state)]
-            condition = _FlushedOrOffered(sessions, states)
-            with ExitStack() as listening:
-                for session in sessions:
-                    listening.enter_context(session.hearing_of_all_names())
-                wait(sessions[0], condition)
-            if job.epoch is epoch and not (job.changing or condition.unfinished()):
-                return
-            job.ask_for_change(epoch)  # It opens the name on every rank.
-        except SspError as error:
-            job.note_failure(epoch, error)
-        job.pause(after=epoch)
-
-
-class _FlushedOrOffered(Condition):
-    def __init__(self, sessions: Sequence[Session], states: Sequence[Collective]) -> None:
-        super().__init__("flush_all()", states, wants_flush=True)
-        self.joins = [every_key(session.names.mark) for session in sessions]
-        self._sessions = sessions
-
-    def reached(self) -> bool:
-        return not self.unfinished() or any(self._offers().values())
-
-    def declined_keys(self) -> list[str]:
-        return [key for key, is_new in self._offers().items() if not is_new]
-
-    def _offers(self) -> dict[str, bool]:
-        """Whether each key that only peers have opened is that of a new allreduce."""
-        return {
-            key: key == session.names.key_of(name_of(key))
-            and all(json.loads(offer.signature)["kind"] == "allreduce" for offer in offers.values())
-            for session in self._sessions
-            for key, offers in session.driver.unopened_offers().items()
-            if group_mark(key) == session.names.mark
-        }
+        name.due = False
 
 
 def _flushable(groups: Sequence[LastingGroup]) -> list[LastingAllreduce]:

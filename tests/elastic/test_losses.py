@@ -245,26 +245,6 @@ def test_a_replacement_lets_peers_out_of_a_flush_that_it_has_missed():
         assert job.run(count_after_empty_flush) == [2, 2]
 
 
-def flush_all(comm):
-    return ssp_coll.flush_all()
-
-
-def use_new_name_and_flush_all(comm):
-    return ssp_coll.weak_allreduce(5, "new", delivery="once"), ssp_coll.flush_all()
-
-
-def test_a_flush_all_that_has_outlived_a_rank_takes_up_a_new_name():
-    with LastingJob(3, 2, timeout=5.0) as job:
-        job.run(count)
-        job.submit(flush_all, ranks=[0])
-        assert job.run(count, ranks=[1, 2]) == [3, 3]  # So rank 0 is in its flush.
-        job.kill(2)
-        assert job.run(count, ranks=[1]) == [2]
-        job.submit(use_new_name_and_flush_all, ranks=[1])
-        assert job.values() == [{"count": 2, "new": 5}, (5, {"count": 2, "new": 0})]
-        assert job.run(flush_all) == [{"count": 0, "new": 0}] * 2
-
-
 def open_step(comm):
     if "step" in allreduces:
         allreduces["step"].flush()

@@ -1,0 +1,103 @@
+"""A flush_all that outlives a rank takes up the names that it would have without the loss."""
+
+import signal
+import time
+
+import pytest
+
+import ssp_coll
+from support.lasting import LastingJob
+
+held = {}
+
+
+def count(comm):
+    return ssp_coll.weak_allreduce(1, "count")
+
+
+def split_empty(comm):
+    held["group"] = comm.split(0)
+
+
+def flush_all(comm):
+    return ssp_coll.flush_all()
+
+
+def flush_everything(comm):
+    return ssp_coll.flush_everything()[comm]
+
+
+def call_new(comm):
+    return ssp_coll.weak_allreduce(5, "new", delivery="once")
+
+
+def only_make_new(comm):
+    held["new"] = ssp_coll.WeakAllreduce("new", (), "int64", delivery="once")
+    return 0
+
+
+def in_turn(comm, *steps):
+    return [step(comm) for step in steps]
+
+
+def flush_count(comm):
+    return ssp_coll.flush("count")
+
+
+def flush_new(comm):
+    return ssp_coll.flush("new")
+
+
+def put_rank_0_in(job, flush):
+    job.run(count)
+    job.submit(flush, ranks=[0])
+    assert job.run(count, ranks=[1, 2]) == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("first_flush", "use", "sum_of_new"),
+    [
+        (flush_all, call_new, 5),
+        (flush_everything, call_new, 5),
+        (flush_everything, only_make_new, 0),
+    ],
+)
+def test_it_takes_up_a_name_that_a_peer_opens_after_the_loss(first_flush, use, sum_of_new):
+    with LastingJob(3, 2, timeout=5.0) as job:
+        job.run(split_empty)
+        put_rank_0_in(job, first_flush)
+        job.kill(2)
+        assert job.run(count, ranks=[1]) == [2]
+        job.submit(in_turn, use, first_flush, ranks=[1])
+        first, second = job.values()
+        assert first == {"count": 2, "new": sum_of_new}
+        assert second == [sum_of_new, {"count": 2, "new": 0}]
+        assert job.run(first_flush) == [{"count": 0, "new": 0}] * 2
+
+
+def test_it_takes_up_a_name_of_a_peer_that_flushes_one_by_one():
+    with LastingJob(3, 2, timeout=5.0) as job:
+        put_rank_0_in(job, flush_all)
+        job.kill(2)
+        job.submit(in_turn, count, call_new, flush_new, flush_count, ranks=[1])
+        assert job.values() == [{"count": 2, "new": 5}, [2, 5, 0, 2]]
+
+
+def flush_all_slowly(comm):
+    """Its signal handler holds it up inside the wait."""
+    signal.signal(signal.SIGUSR1, lambda *_: time.sleep(1.5))
+    return flush_all(comm)
+
+
+def test_it_leaves_a_name_that_a_peer_has_opened_after_its_own_flush():
+    with LastingJob(3, 2, timeout=10.0) as job:
+        put_rank_0_in(job, flush_all_slowly)
+        job.signal(0, signal.SIGUSR1)
+        time.sleep(0.3)
+        job.run(flush_count, ranks=[1, 2])
+        job.submit(call_new, ranks=[1])
+        time.sleep(0.1)
+        job.kill(2)
+        assert job.values([0]) == [{"count": 3}]
+        job.submit(call_new, ranks=[0])
+        assert job.values() == [10, 10]
