@@ -124,7 +124,7 @@ class Broadcaster:
         if data is not None and 0 < abs(HOST.address(data) - target) < nbytes:
             data = data.copy()
         source = 0 if data is None else HOST.address(data)
-        piece = next(size for size in _PIECE_BYTES if size <= nbytes)
+        piece = max(size for size in _PIECE_BYTES if size <= nbytes)
         state = None
         try:
             state = builtin_state(self._session, f"broadcast of {piece} B", piece // 8, "broadcast")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from ssp_coll._runtime.observer import timed
@@ -11,19 +12,23 @@ if TYPE_CHECKING:
     from ssp_coll._allreduce.state import AllreduceState
 
 _UNFINISHED = object()
+DO_NOTHING: Callable[[], object] = tuple
 
 
 class Request:
     """A call that `WeakAllreduce.start` began. It goes on in the background."""
 
     __module__ = "ssp_coll"
-    _result: Any = None  # for __del__, if an interrupt cuts __init__ short
+    # A finalizer swallows what a signal handler raises, so a finished request's runs no Python.
+    __del__ = property(attrgetter("_on_drop"))
+    _on_drop: Callable[[], object] = DO_NOTHING
 
     def __init__(self, state: AllreduceState, target: Any = None) -> None:
         """`target` is the result itself, if the engine has taken the call natively."""
         self._state = state
         self._target = target
-        self._result = _UNFINISHED
+        self._result: Any = _UNFINISHED
+        self._on_drop = state.drop_request
 
     @timed
     def test(self) -> bool:
@@ -53,7 +58,7 @@ class Request:
                 and self._target is not None
                 and self._state.channel.collect_at_once()
             ):
-                self._result = self._target
+                self._result, self._on_drop = self._target, DO_NOTHING
                 return self._result
         except BaseException as error:
             self._state.poison(error)
@@ -88,16 +93,12 @@ class Request:
             if self._result is not _UNFINISHED:  # Another thread's wait came first.
                 return True
             if self._target is not None:
-                self._result = self._target
+                self._result, self._on_drop = self._target, DO_NOTHING
                 state.channel.collect()
             elif finish := state.channel.result():
-                self._result = finish()
+                self._result, self._on_drop = finish(), DO_NOTHING
                 state.channel.collect()
         except BaseException as error:
             state.poison(error)
             raise
         return True
-
-    def __del__(self) -> None:
-        if self._result is _UNFINISHED:
-            self._state.drop_request()

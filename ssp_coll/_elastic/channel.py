@@ -5,10 +5,11 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ssp_coll._allreduce.fast_call import FastCall
-from ssp_coll._allreduce.request import Request
+from ssp_coll._allreduce.request import DO_NOTHING, Request
 from ssp_coll._allreduce.state import AllreduceState
 from ssp_coll._arrays import views
 from ssp_coll._arrays.devices import HOST
@@ -84,10 +85,11 @@ class EpochState(AllreduceState):
 
 
 class LastingRequest(Request):
-    _operation: Operation | None = None
+    _operation: Operation | None
 
     def __init__(self, owner: AllreduceCalls, operation: Operation) -> None:
         self._owner, self._operation = owner, operation
+        self._on_drop = partial(_drop, owner, operation)
 
     @timed
     def test(self) -> bool:
@@ -98,17 +100,19 @@ class LastingRequest(Request):
         if operation := self._operation:
             self._owner.check_usable()
             self._result, self._operation = self._owner.wait(operation), None
+            self._on_drop = DO_NOTHING
         return self._result
 
-    def __del__(self) -> None:
-        if self._operation and not (self._owner.error or self._owner.job.forked):
-            self._operation.own = False
-            warnings.warn(
-                f"A request on {self._owner.name!r} was never waited for, so its result is lost. "
-                "Call wait() on what start() returns.",
-                UnwaitedRequestWarning,
-                stacklevel=2,
-            )
+
+def _drop(owner: AllreduceCalls, operation: Operation) -> None:
+    if not (owner.error or owner.job.forked):
+        operation.own = False
+        warnings.warn(
+            f"A request on {owner.name!r} was never waited for, so its result is lost. "
+            "Call wait() on what start() returns.",
+            UnwaitedRequestWarning,
+            stacklevel=2,
+        )
 
 
 def add_stats(earlier: Stats, state: Collective, ranks: list[int]) -> Stats:

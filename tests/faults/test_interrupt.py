@@ -125,12 +125,12 @@ def test_an_interrupt_poisons_the_name_even_if_nothing_was_waited_for(by_name):
 def interrupted_at(point, call, x):
     """Python takes a signal as a function begins, or as a native one returns. This raises at one
     of those points, and says whether the call had that many."""
-    points = itertools.count()
+    points, raised = itertools.count(), []
 
     def profile(frame, event, _):
         inside = frame.f_globals["__name__"].startswith("ssp_coll")
-        in_finalizer = frame.f_code.co_name == "__del__"
-        if event in ("call", "c_return") and inside and not in_finalizer and next(points) == point:
+        if event in ("call", "c_return") and inside and next(points) == point:
+            raised.append(frame.f_code.co_name)
             raise KeyboardInterrupt
 
     try:
@@ -140,6 +140,7 @@ def interrupted_at(point, call, x):
         return True
     finally:
         sys.setprofile(None)
+    assert not raised, "the interrupt was swallowed"
     return False
 
 
