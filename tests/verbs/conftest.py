@@ -27,8 +27,14 @@ class Cable:
         shell("ip -4 address flush dev cable_a; ip -4 address flush dev cable_b")
         for end in "ab":
             self.set_address(end, True)
+        for number, device in enumerate(self.devices, 1):  # The GIDs follow in the background.
+            gids = f"/sys/class/infiniband/{device}/ports/1/gids"
+            shell(f"until grep -qs ffff:0a4e:000{number} {gids}/[0-9]; do sleep 0.1; done")
 
-    def forget_neighbours(self):
+    def answer_arp(self, answering):
+        # Dropping packets is not enough: two requests that cross still resolve each other.
+        for end in "ab":
+            Path(f"/proc/sys/net/ipv4/conf/cable_{end}/arp_ignore").write_text("80"[answering])
         shell("ip neighbour flush to 10.78.0.0/24")
 
 

@@ -129,18 +129,20 @@ def test_an_address_that_comes_back_at_another_gid_index_is_found(cable):
 
 
 def test_a_first_connection_is_tried_again_when_the_peer_cannot_be_resolved(cable):
-    cable.drop_packets(True)
-    cable.forget_neighbours()
+    cable.answer_arp(False)
 
     def body(me):
         me.connect("verbs", verbs=VerbsOptions((cable.devices[me.rank],)))
         me.fabric.link(me.peer).notify(b"early")
         await_a_failed_connect(me)
-        on_rank_0(me, cable.drop_packets, False)
+        on_rank_0(me, cable.answer_arp, True)
         assert me.receive("notice") == b"early"
         me.swap()
 
-    run(2, body)
+    try:
+        run(2, body)
+    finally:
+        cable.answer_arp(True)
 
 
 def test_a_collective_sleeps_through_a_flap_and_stays_exact(cable):
