@@ -55,9 +55,9 @@ class PartState(AllreduceState):
     def release(self) -> None:
         self.channel.release()
 
-    def _warn_unwaited(self) -> None:
+    def _warn_unwaited(self, stacklevel: int) -> None:
         if not self.whole.is_poisoned:
-            super()._warn_unwaited()
+            super()._warn_unwaited(stacklevel + 1)
 
 
 class CompoundState(AllreduceState):

@@ -320,21 +320,21 @@ class AllreduceState(Collective):
     def drop_request(self) -> None:
         """The unfinished call's request is gone."""
         if not self.session.driver.forked and self.channel.drop():
-            self._warn_unwaited()
+            self._warn_unwaited(stacklevel=3)
 
     def stop_calls(self) -> None:
         if not self.session.driver.forked and self.channel.stop() and not self._error:
-            self._warn_unwaited()
+            self._warn_unwaited(stacklevel=5)
 
     def _still_busy(self) -> UsageError:
         return UsageError(f"{self.label} still has an unfinished call", code="E103")
 
-    def _warn_unwaited(self) -> None:
+    def _warn_unwaited(self, stacklevel: int) -> None:
         warnings.warn(
             f"A request on {self.label} was never waited for, so its result is lost. "
             "Call wait() on what start() returns.",
             UnwaitedRequestWarning,
-            stacklevel=4,
+            stacklevel=stacklevel,
         )
 
     def _begin(self, begin: Callable[..., _Refusal], *arguments: Any) -> Request:

@@ -80,7 +80,7 @@ class EpochState(AllreduceState):
     def report(self) -> None:
         """The owner does, for all epochs."""
 
-    def _warn_unwaited(self) -> None:
+    def _warn_unwaited(self, stacklevel: int) -> None:
         """So does it here."""
 
 

@@ -50,13 +50,14 @@ def test_request_never_waited_for_warns_and_still_serves_the_peer(comm, name, dr
         assert (collective(X) == 2).all()
         collective.close()
         return
-    with pytest.warns(UnwaitedRequestWarning, match=name):
+    with pytest.warns(UnwaitedRequestWarning, match=name) as caught:
         requests = [collective.start(X, out=np.empty(3))]
         if dropped:
             requests.clear()
             gc.collect()
         comm.barrier()
         collective.close()
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 @on_two_ranks

@@ -45,7 +45,7 @@ class _Envelopes(AllreduceState):
         message = f"Rank {number} ended before it matched a send or a receive of this rank's"
         return MismatchError(message, code="E112", ranks=[number], fix="Match every message.")
 
-    def _warn_unwaited(self) -> None:
+    def _warn_unwaited(self, stacklevel: int) -> None:
         """A receive from any rank leaves a call open with each rank that did not send."""
 
 
