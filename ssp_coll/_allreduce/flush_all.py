@@ -32,15 +32,14 @@ def flush_groups(
     sessions: Sequence[Session],
     beside: Condition,
     begin_beside: Callable[[], None] = lambda: None,
-    held: Sequence[Sequence[AllreduceState]] = (),
+    make_part: Callable[[Session, Condition], FlushAll] | None = None,
 ) -> list[dict[str, Any]]:
     """A flush_all in each session, all under way at once. The first session is the one to wait in.
 
-    It also waits for the operations of `beside`, which `begin_beside` begins. `held` gives the
-    names to start from in each session, by default all.
+    It also waits for the operations of `beside`, which `begin_beside` begins.
     """
-    held = held or [_allreduces(session) for session in sessions]
-    condition = _Flushes(sessions, beside)
+    condition = _Flushes(sessions, beside, make_part or FlushAll)
+    held = [part.first_names() for part in condition.parts]
     try:
         with ExitStack() as listening:
             for part, states in zip(condition.parts, held, strict=True):
@@ -61,18 +60,15 @@ def flush_groups(
     return results
 
 
-def _allreduces(session: Session) -> list[AllreduceState]:
-    session.check_open()
-    states = [c for c in session.names.all() if isinstance(c, AllreduceState) and not c.builtin]
-    for state in states:
-        state.check_idle()
-    return states
-
-
 class _Flushes(Condition):
-    def __init__(self, sessions: Sequence[Session], beside: Condition) -> None:
+    def __init__(
+        self,
+        sessions: Sequence[Session],
+        beside: Condition,
+        make_part: Callable[[Session, Condition], FlushAll],
+    ) -> None:
         super().__init__(beside.what, beside.collectives, wants_flush=True)
-        self.parts = [_FlushAll(session, self) for session in sessions]
+        self.parts = [make_part(session, self) for session in sessions]
         self._under_way = list(self.parts)
 
     def reached(self) -> bool:
@@ -97,7 +93,7 @@ class _Answers:
     """A round that the peer has flushed: if it can be, one that it flushed with flush_all."""
 
 
-class _FlushAll(Condition):
+class FlushAll(Condition):
     """One group's part in `whole`."""
 
     def __init__(self, session: Session, whole: Condition) -> None:
@@ -112,6 +108,16 @@ class _FlushAll(Condition):
         self._answers = {peer: _Answers() for peer in session.peers}
         self._outdated: list[AllreduceState] = []
         """Names that only peers used, and have released. The engine keeps their answers for now."""
+        self._for_meeting: list[AllreduceState] = []
+        """Names that are open here already, but that only a meeting would have taken up."""
+
+    def first_names(self) -> list[AllreduceState]:
+        self.session.check_open()
+        names = self.session.names.all()
+        states = [c for c in names if isinstance(c, AllreduceState) and not c.builtin]
+        for state in states:
+            state.check_idle()
+        return states
 
     def include(self, states: Iterable[AllreduceState]) -> None:
         earlier = len(self._rounds)
@@ -162,6 +168,10 @@ class _FlushAll(Condition):
         offers = self._unopened_allreduces()
         kinds = self._kinds() if settled else {}
         self._meeting = settled and _Kind.flush not in kinds.values()
+        if self._meeting and self._for_meeting:
+            self.include(self._for_meeting)
+            self._for_meeting = []
+            return False
         owing = self._read_answers() if offers else set()
         if new := {
             key: offer
@@ -191,11 +201,14 @@ class _FlushAll(Condition):
                 session.meetings.conclude(FLUSH_ALL)
             return not absent
         if settled and not self._turned:
-            # A peer that holds other names may not have seen the flush that answered this rank.
-            session.meetings.withdraw(FLUSH_ALL)
-            session.driver.announce_flushes(_Kind.flush, self._rounds)
-            self._turned = True
+            self._turn()
         return settled and not self._unturned()
+
+    def _turn(self) -> None:
+        """A peer that holds other names may not have seen the flush that answered this rank."""
+        self.session.meetings.withdraw(FLUSH_ALL)
+        self.session.driver.announce_flushes(_Kind.flush, self._rounds)
+        self._turned = True
 
     def _kinds(self) -> dict[int, _engine.AnswerKind]:
         """How each peer that has flushed a name of this rank's now counts as having done so."""

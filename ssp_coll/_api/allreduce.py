@@ -156,7 +156,7 @@ def flush_all(*, comm: Communicator | None = None) -> dict[str, Any]:
         SystemExit: With status 0, in a replacement whose calls came after the others' last flush.
     """
     if group := (comm := communicator_of(comm))._lasting:
-        return dict(_with_min_size().operations.flush_all([group])[0])
+        return dict(_with_min_size().flush_all.flush_all([group])[0])
     return flush_every_name(comm._session)
 
 
@@ -188,7 +188,7 @@ def release(name: str, *, comm: Communicator | None = None) -> None:
     """
     comm = communicator_of(comm)
     (comm._lasting or comm._session).check_open()
-    if comm._lasting or not comm._session.names.was_released_for_program(check_name(name)):
+    if check_name(name) not in (comm._lasting or comm._session.names).released_for_program:
         _collective(comm, name).release()
 
 

@@ -14,7 +14,7 @@ from ssp_coll._api.by_name import check_unchanged
 from ssp_coll._api.communicator import FAST_CALLS, Communicator
 from ssp_coll._arrays import views
 from ssp_coll._common.checks import check_name
-from ssp_coll._elastic import operations
+from ssp_coll._elastic import flush_all, operations
 from ssp_coll._elastic.allreduce import LastingAllreduce
 from ssp_coll._elastic.group import LastingGroup
 from ssp_coll._errors import UsageError
@@ -204,7 +204,7 @@ def flush_everything(comm: Communicator) -> dict[Communicator, dict[str, Any]]:
     groups = comm._lasting.family()
     family = {each: each._lasting for each in list(FAST_CALLS) if each and each._lasting in groups}
     open_groups = [group for group in family.values() if group]
-    return dict(zip(family, operations.flush_everything(open_groups), strict=True))
+    return dict(zip(family, flush_all.flush_everything(open_groups), strict=True))
 
 
 def claim(
@@ -217,7 +217,7 @@ def claim(
         raise UsageError(f"The name {name!r} belongs to a table", code="E102")
     check_unchanged(name, found.signature, signature)
     if not found.claimed:
-        found.claimed, found.form = True, kind
+        found.claim(kind)
     return found
 
 

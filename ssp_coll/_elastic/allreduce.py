@@ -76,7 +76,10 @@ class LastingAllreduce(AllreduceCalls):
             "done": [self.round, self.done],
             "begun": [self.round, self.clock],
             "released": self.released,
-            "due": self.due,
+            "opened at": self.opened_at,
+            "flushed at": list(self.flushed_at),
+            "released at": self.released_at,
+            "round in flush_all": self.round_in_flush_all,
             "witness": self.takes_part and not self.doubt,
             "doubt": list(self.doubt.calls.items()) if self.doubt else None,
             "calls": self.calls,
@@ -94,7 +97,6 @@ class LastingAllreduce(AllreduceCalls):
     def level(self, epoch: Epoch, reports: Reports) -> None:
         marks = {rank: ResultMark(*said["mark"]) for rank, said in reports.items() if said["mark"]}
         self.has_run = bool(marks) or any(said["has run"] for said in reports.values())
-        self.due_somewhere = any(said["due"] for said in reports.values())
         self._primes = False
         if not self.has_run:
             return self._admit(epoch, reports, [r for r in self.group.ranks if r in epoch.arrived])

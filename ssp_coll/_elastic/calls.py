@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -51,8 +52,12 @@ class AllreduceCalls(Lasting):
     ) -> None:
         self.signature, self.form = signature, form
         self.ledger = Ledger(signature)
-        self.claimed = False
-        """Whether the program has opened the name."""
+        self.outdated = False
+        """Only peers have used the name, and one has released it."""
+        self.opened_at = self.released_at = 0
+        """In the order of the program's steps in this group; 0 until it has done so."""
+        self.flushed_at: deque[tuple[int, int]] = deque(maxlen=2)
+        """Likewise when a flush began, after its round. No rank is more than one round ahead."""
         self.ranks: list[int] = []
         """Those that take part in it. It lacks a replacement that has not caught up."""
         self.wanted = False
@@ -60,8 +65,10 @@ class AllreduceCalls(Lasting):
         self.doubt: Doubt | None = None
         self.was_missed = False
         """The others released it before this replacement could catch up."""
-        self.due = self.due_somewhere = False
-        """It is in a flush_all of this rank, or was in one of any rank when this epoch began."""
+        self.due = False
+        """It is in a flush_all of this rank."""
+        self.round_in_flush_all: int | None = None
+        """The round whose flush that has begun."""
         self.round = self.clock = self.done = self.calls = 0
         self.pending: Operation | None = None
         self.state: EpochState | None = None
@@ -80,6 +87,18 @@ class AllreduceCalls(Lasting):
     @property
     def takes_part(self) -> bool:
         return self.job.rank in self.ranks
+
+    @property
+    def claimed(self) -> bool:
+        """Whether the program has opened the name."""
+        return self.opened_at > 0
+
+    def claim(self, form: Kind) -> None:
+        with self.lock:
+            self.opened_at, self.form = next(self.group.steps), form
+            self.group.released_for_program.discard(self.name)
+            if self.state:
+                self.state.claimed = True
 
     def call(self, x: Any, out: Any = None) -> Any:
         ledger, job, operation, failure = self.ledger, self.job, None, None
@@ -150,6 +169,9 @@ class AllreduceCalls(Lasting):
         operation = Operation(self.ledger.empty(), flush=True, kind=self.form)
         self.pending, self._fast = operation, None
         self.due |= in_flush_all
+        self.flushed_at.append((self.round, next(self.group.steps)))
+        self.round_in_flush_all = self.round if self.due else None
+        self.group.released_for_program.discard(self.name)
         self._submit(operation, None, in_flush_all)
         return operation
 
@@ -224,6 +246,7 @@ class AllreduceCalls(Lasting):
     def release(self) -> None:
         if self.released or self.job.forked or self.group.closed:
             return
+        self.released_at = next(self.group.steps)
         self.released, self._fast = True, None
         self.group.remove(self)
         self._tell_observer()

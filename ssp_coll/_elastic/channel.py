@@ -40,7 +40,7 @@ class EpochState(AllreduceState):
             super().__init__(
                 session, owner.name, owner.signature, views.NUMPY, builtin=builtin, **context
             )
-        self.claimed = True
+        self.claimed = owner.claimed
         self.fast_call = FastCall(self)
 
     def submit(

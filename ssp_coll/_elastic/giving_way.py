@@ -90,7 +90,7 @@ class WayGiver:
         self._given[group.tag] += 1
         session.meetings.come(FLUSH_ALL)
         session.meetings.conclude(FLUSH_ALL)
-        group.flush_alls += 1
+        group.meetings += 1
         return True
 
     def _learn_names(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import threading
 from collections import Counter
@@ -21,7 +22,7 @@ from ssp_coll._elastic.epoch import Epoch
 from ssp_coll._elastic.lasting import Lasting, Reports, uses
 from ssp_coll._elastic.latecomer import end_as_too_late
 from ssp_coll._errors import PeerLostError, SspError, UsageError
-from ssp_coll._runtime.names import is_builtin, name_of
+from ssp_coll._runtime.names import group_mark, is_builtin, name_of
 from ssp_coll._runtime.session import FlushListener, Session
 
 if TYPE_CHECKING:
@@ -42,8 +43,13 @@ class LastingGroup:
         """By key. A released name stays for as long as a peer may need its state."""
         self.fast_calls: dict[str, tuple[Any, ...]] = {}
         self.flush_all_listeners: list[FlushListener] = []
-        self.flush_alls = self.most_flush_alls = 0
-        """How many this rank has finished, and the most that any had when this epoch began."""
+        self.meetings = self._most_meetings = 0
+        """How many of flush_all's this rank has left, and any had when this epoch began."""
+        self.steps = itertools.count(1)
+        """Orders the program's opens, flushes and releases."""
+        self.peer_reports: Reports = {}
+        """What the other ranks that had arrived said when this epoch began."""
+        self.released_for_program: set[str] = set()
         self.splits: list[list[int]] = []
         """What the ranks chose in each. A replacement learns those that it has missed."""
         self.splits_made = 0
@@ -76,8 +82,8 @@ class LastingGroup:
             raise UsageError("The communicator is closed", code="E104")
 
     def is_behind(self) -> bool:
-        """Whether a peer had finished this rank's next flush_all when this epoch began."""
-        return self.most_flush_alls > self.flush_alls
+        """Whether a peer had left this rank's next meeting when this epoch began."""
+        return self._most_meetings > self.meetings
 
     def key_of(self, name: str) -> str:
         return f"{self._releases[name]}:{name}"
@@ -94,6 +100,12 @@ class LastingGroup:
         self._releases[name.name] += 1
         for spent in [each for each in list(self.names.values()) if each.is_spent()]:
             self.forget(spent)
+
+    def release_for_program(self, name: Lasting) -> None:
+        """The program never opened the name, and so may not know that it has to release it."""
+        name.release()
+        if not ((later := self.get(name.name)) and getattr(later, "flushed_at", None)):
+            self.released_for_program.add(name.name)
 
     def forget(self, name: Lasting) -> None:
         self.names.pop(name.key, None)
@@ -187,16 +199,17 @@ class LastingGroup:
             "ranks": self.ranks,
             "closed": self.closed,
             "releases": dict(self._releases),
-            "flush_alls": self.flush_alls,
+            "meetings": self.meetings,
             "splits": self.splits,
             "names": said,
         }
 
     def level(self, epoch: Epoch, reports: Reports) -> None:
-        self.most_flush_alls = max(report["flush_alls"] for report in reports.values())
-        others = [reports[rank] for rank in epoch.arrived & reports.keys() if rank != epoch.rank]
-        if others and self.job.is_outside:
-            self._learn_history(others)
+        self._most_meetings = max(report["meetings"] for report in reports.values())
+        peers = (epoch.arrived & reports.keys()) - {epoch.rank}
+        self.peer_reports = {rank: reports[rank] for rank in peers}
+        if peers and self.job.is_outside:
+            self._learn_history(list(self.peer_reports.values()))
         for key in sorted({key for report in reports.values() for key in report["names"]}):
             entries = {r: said["names"][key] for r, said in reports.items() if key in said["names"]}
             kinds = {kind for kind, _ in entries.values()}
@@ -222,7 +235,7 @@ class LastingGroup:
 
     def _learn_history(self, reports: list[Any]) -> None:
         self.splits = max((report["splits"] for report in reports), key=len)
-        self.flush_alls = self.most_flush_alls
+        self.meetings = self._most_meetings
         for name in reports[0]["releases"]:
             releases = min(report["releases"].get(name, 0) for report in reports)
             held = self.get(name)
@@ -267,7 +280,8 @@ class LastingGroup:
         with self.lock:
             state = None
             if epoch is self.job.epoch and not self.job.changing:
-                name = LastingAllreduce(self, name_of(key), signature, form)
+                own_key = key.replace(group_mark(key), "", 1)
+                name = LastingAllreduce(self, name_of(key), signature, form, own_key)
                 state = self._open(epoch, name, **context).state
         if not state:
             raise PeerLostError("The epoch is over")

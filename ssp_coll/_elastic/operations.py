@@ -1,25 +1,19 @@
-"""Barriers, broadcasts, splits and flushes among the living."""
+"""Barriers, broadcasts, splits and flushes of given names among the living."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ssp_coll._allreduce import broadcast as core_broadcast
 from ssp_coll._allreduce.flush import learn_name
-from ssp_coll._allreduce.flush_all import flush_groups
-from ssp_coll._allreduce.state import AllreduceState
 from ssp_coll._elastic.allreduce import LastingAllreduce
 from ssp_coll._elastic.calls import Operation
 from ssp_coll._elastic.epoch import Epoch
 from ssp_coll._elastic.group import LastingGroup
-from ssp_coll._elastic.table import LastingTable
 from ssp_coll._errors import MismatchError, PeerLostError, SspError, UsageError
-from ssp_coll._runtime.condition import Condition
-from ssp_coll._runtime.names import is_builtin
 from ssp_coll._runtime.session import Session
 
 _Result = TypeVar("_Result")
@@ -142,127 +136,3 @@ def flush_name(group: LastingGroup, name: str) -> Any:
     if not isinstance(found, LastingAllreduce):
         raise UsageError(f"{name!r} is a table", fix="Call its own flush().")
     return flush_together([found])[0]
-
-
-def flush_all(groups: Sequence[LastingGroup]) -> list[dict[str, Any]]:
-    """A flush_all in each group, all under way at once."""
-    groups[0].check_open()
-    groups[0].take_part()
-    for name in _flushable(groups):
-        name.check_idle()
-    try:
-        for name in _flushable(groups):
-            name.due = True
-        epoch, meeting = groups[0].job.pause(), list(groups)
-        while meeting and not _flush_in_epoch(epoch, meeting):
-            epoch, meeting = _settle(meeting, after=epoch)
-        results = [
-            {name.name: name.wait(name.pending) for name in _flushable([group]) if name.pending}
-            for group in groups
-        ]
-    except BaseException as error:
-        for name in _flushable(groups):
-            name.poison(error)
-        raise
-    for group, flushed in zip(groups, results, strict=True):
-        for listener in list(group.flush_all_listeners):
-            listener(flushed)
-    return results
-
-
-def flush_everything(groups: Sequence[LastingGroup]) -> list[dict[str, Any]]:
-    """As `flush_all`, with the flushes of the groups' tables under way meanwhile."""
-    names = [name for group in groups for name in group.names.copy().values()]
-    tables = [t for t in names if isinstance(t, LastingTable) and t.claimed and not t.released]
-    with ExitStack() as turns:
-        for table in tables:
-            table.check_usable()
-            turns.enter_context(table.turn)
-        for name in _flushable(groups):  # A refused call must have begun nothing.
-            name.check_idle()
-        try:
-            for table in tables:
-                table.start_flush()
-            results = flush_all(groups)
-            for table in tables:
-                table.finish_flush()
-        except BaseException as error:
-            for table in tables:
-                table.poison(error)
-            raise
-    return results
-
-
-def _flush_in_epoch(epoch: Epoch, groups: Sequence[LastingGroup]) -> bool:
-    """Counts the flush_all, unless the epoch ends first."""
-    job = groups[0].job
-    try:
-        sessions = [group.session(epoch) for group in groups]
-        held = [_unflushed(group, session) for group, session in zip(groups, sessions, strict=True)]
-        flush_groups(sessions, Condition("flush_all()"), held=held)
-        with job.reporting:  # Peers that are not told of the count will meet again.
-            if job.epoch is epoch and not job.changing:
-                _count_flush_all(groups)
-                return True
-    except UsageError:  # The keeper has begun to drain a name.
-        if not job.changing:
-            raise
-    except SspError as error:
-        job.note_failure(epoch, error)
-    return False
-
-
-def _unflushed(group: LastingGroup, session: Session) -> list[AllreduceState]:
-    """The names whose flush is to begin in `session`, or has come from an earlier epoch."""
-    states: list[AllreduceState] = []
-    for name in _flushable([group]):
-        if name.ranks != session.numbers:  # A replacement has not caught up with it.
-            if not name.pending:
-                name.due = True
-                name.start_flush()
-        elif (state := name.state) and not name.is_flushed():
-            states.append(state)
-    return states
-
-
-def _is_settled(group: LastingGroup) -> bool:
-    """Whether peers may have left this flush_all, so that their new names belong to the next."""
-    if group.is_behind():
-        return True
-    names = _flushable([group])
-    rest = [name for name in names if not name.is_flushed()]
-    return len(rest) < len(names) and not any(name.due_somewhere for name in rest)
-
-
-def _settle(groups: Sequence[LastingGroup], after: Epoch) -> tuple[Epoch, list[LastingGroup]]:
-    """Returns a later epoch, and the groups that meet again in it. The rest need plain flushes."""
-    job = groups[0].job
-    while True:
-        epoch = job.pause(after=after)
-        with job.reporting:
-            if job.epoch is epoch and not job.changing:
-                settled = [group for group in groups if _is_settled(group)]
-                unbegun = [name for name in _flushable(settled) if name.due and not name.pending]
-                _count_flush_all(settled)
-                break
-    for name in unbegun:
-        name.start_flush()
-    return epoch, [group for group in groups if group not in settled]
-
-
-def _count_flush_all(groups: Sequence[LastingGroup]) -> None:
-    for group in groups:
-        group.flush_alls += 1
-    for name in _flushable(groups):
-        name.due = False
-
-
-def _flushable(groups: Sequence[LastingGroup]) -> list[LastingAllreduce]:
-    names = [name for group in groups for name in group.names.copy().values()]
-    names.sort(key=lambda name: name.name)
-    return [
-        name
-        for name in names
-        if isinstance(name, LastingAllreduce) and name.takes_part
-        if not (name.released or is_builtin(name.key))
-    ]

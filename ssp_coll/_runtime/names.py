@@ -41,7 +41,7 @@ class Names:
         """For the native `weak_allreduce`: a name's last four terms, and then its FastCall."""
         self._open: dict[tuple[str, bool], Collective] = {}
         self._releases: Counter[str] = Counter()
-        self._released_for_program: set[str] = set()
+        self.released_for_program: set[str] = set()
 
     def key_of(self, name: str, *, builtin: bool = False) -> str:
         """What the engine calls the name. A released name comes back under a new key."""
@@ -64,7 +64,7 @@ class Names:
 
     def add(self, collective: Collective) -> None:
         self._open[collective.name, collective.builtin] = collective
-        self._released_for_program.discard(collective.name)
+        self.released_for_program.discard(collective.name)
 
     def remember_call(self, name: str, terms: tuple[Any, ...], fast_call: object) -> None:
         self.fast_calls[name] = *terms, fast_call
@@ -78,7 +78,4 @@ class Names:
     def remove_for_program(self, collective: Collective) -> None:
         """The program never opened the name, and so may not know that it has to release it."""
         self.remove(collective)
-        self._released_for_program.add(collective.name)
-
-    def was_released_for_program(self, name: str) -> bool:
-        return name in self._released_for_program
+        self.released_for_program.add(collective.name)

@@ -101,3 +101,112 @@ def test_it_leaves_a_name_that_a_peer_has_opened_after_its_own_flush():
         assert job.values([0]) == [{"count": 3}]
         job.submit(call_new, ranks=[0])
         assert job.values() == [10, 10]
+
+
+def release_count(comm):
+    return ssp_coll.release("count")
+
+
+def call_other(comm):
+    return ssp_coll.weak_allreduce(1, "other")
+
+
+def release_other(comm):
+    return ssp_coll.release("other")
+
+
+def call_stale(comm):
+    return ssp_coll.weak_allreduce(1, "stale", staleness=1, delivery="once")
+
+
+def release_stale(comm):
+    return ssp_coll.release("stale")
+
+
+def test_an_earlier_round_of_mixed_flushes_does_not_keep_it_from_a_new_name():
+    with LastingJob(3, 2, timeout=5.0) as job:
+        put_rank_0_in(job, flush_all)
+        job.run(flush_count, ranks=[1, 2])
+        job.values([0])
+        job.run(count)
+        job.submit(flush_all, ranks=[1])
+        assert job.run(count, ranks=[0, 2]) == [3, 3]
+        job.kill(2)
+        assert job.run(count, ranks=[0]) == [2]
+        job.submit(in_turn, only_make_new, flush_all, ranks=[0])
+        assert job.values([1]) == [{"count": 2, "new": 0}]
+
+
+def test_it_holds_no_meeting_for_a_peer_that_flushed_a_name_before_the_loss():
+    with LastingJob(3, 2, timeout=5.0) as job:
+        job.run(call_other)
+        put_rank_0_in(job, flush_all)
+        job.run(flush_count, ranks=[1, 2])
+        job.kill(2)
+        assert job.run(call_other, ranks=[1]) == [2]
+        job.submit(in_turn, release_other, call_new, ranks=[1])
+        assert job.values([0]) == [{"count": 3, "other": 2}]
+        job.submit(call_new, ranks=[0])
+        assert job.values() == [10, [None, 10]]
+
+
+def test_it_takes_up_a_name_that_a_peer_opened_before_its_own_flush():
+    with LastingJob(3, 2, timeout=10.0) as job:
+        put_rank_0_in(job, flush_all_slowly)
+        job.signal(0, signal.SIGUSR1)
+        time.sleep(0.3)
+        job.run(in_turn, only_make_new, flush_count, ranks=[1, 2])
+        job.kill(2)
+        job.submit(flush_new, ranks=[1])
+        assert job.values() == [{"count": 3, "new": 0}, 0]
+
+
+def test_it_ends_with_a_peer_s_flush_all_that_a_third_rank_has_answered_with_flush():
+    with LastingJob(4, 2, timeout=10.0) as job:
+        job.run(in_turn, count, call_other)
+        job.run(release_count, ranks=[0])
+        job.run(release_other, ranks=[2, 3])
+        job.submit(flush_all, ranks=[0])
+        job.submit(flush_all_slowly, ranks=[1])
+        assert job.run(count, ranks=[2, 3]) == [4, 4]
+        job.signal(1, signal.SIGUSR1)
+        time.sleep(0.3)
+        job.run(flush_count, ranks=[2, 3])
+        job.kill(3)
+        assert job.values([0, 1]) == [{"other": 3}, {"count": 4, "other": 3}]
+
+
+def leave(comm):
+    comm.leave()
+
+
+def test_it_waits_for_its_peer_when_a_third_rank_leaves():
+    with LastingJob(3, 2, timeout=5.0) as job:
+        job.run(call_stale)
+        job.run(release_stale, ranks=[1, 2])
+        job.submit(flush_all, ranks=[0])
+        time.sleep(0.3)
+        job.run(leave, ranks=[2])
+        job.submit(in_turn, call_new, flush_all, ranks=[1])
+        first, second = job.values([0, 1])
+        assert first.get("new") == 5
+        assert second == [5, {"new": 0}]
+
+
+def release_new(comm):
+    return ssp_coll.release("new")
+
+
+@pytest.mark.parametrize("loss", [False, True])
+@pytest.mark.parametrize("uses", [1, 2])
+def test_it_releases_a_name_that_only_peers_used_and_released(uses, loss):
+    with LastingJob(3, 2, timeout=5.0) as job:
+        job.submit(flush_all, ranks=[0])
+        for _ in range(uses):
+            assert job.run(in_turn, call_new, release_new, ranks=[1, 2]) == [[10, None]] * 2
+        if loss:
+            job.kill(2)
+        job.submit(flush_all, ranks=job.living[1:])
+        assert job.values()[0] == {"new": 10}
+        job.run(release_new, ranks=[0])
+        assert job.run(call_new) == [5 * len(job.living)] * len(job.living)
