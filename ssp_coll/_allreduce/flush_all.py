@@ -108,8 +108,6 @@ class FlushAll(Condition):
         self._answers = {peer: _Answers() for peer in session.peers}
         self._outdated: list[AllreduceState] = []
         """Names that only peers used, and have released. The engine keeps their answers for now."""
-        self._for_meeting: list[AllreduceState] = []
-        """Names that are open here already, but that only a meeting would have taken up."""
 
     def first_names(self) -> list[AllreduceState]:
         self.session.check_open()
@@ -130,9 +128,7 @@ class FlushAll(Condition):
 
     def results(self) -> dict[str, Any]:
         results = {state.name: request.wait() for state, request in self._requests}
-        for state, _ in self._requests:
-            if not state.claimed and self._was_released(state.key):
-                self._outdate(state)
+        self._outdate_released()
         return dict(sorted(results.items()))
 
     def leave(self) -> None:
@@ -168,9 +164,7 @@ class FlushAll(Condition):
         offers = self._unopened_allreduces()
         kinds = self._kinds() if settled else {}
         self._meeting = settled and _Kind.flush not in kinds.values()
-        if self._meeting and self._for_meeting:
-            self.include(self._for_meeting)
-            self._for_meeting = []
+        if self._take_up_open_names():
             return False
         owing = self._read_answers() if offers else set()
         if new := {
@@ -203,6 +197,10 @@ class FlushAll(Condition):
         if settled and not self._turned:
             self._turn()
         return settled and not self._unturned()
+
+    def _take_up_open_names(self) -> bool:
+        """Returns whether it took up any that `first_names` left out."""
+        return False
 
     def _turn(self) -> None:
         """A peer that holds other names may not have seen the flush that answered this rank."""
@@ -261,6 +259,11 @@ class FlushAll(Condition):
     def _unclaimed(self, name: str) -> AllreduceState | None:
         state = self.session.names.get(name)
         return state if isinstance(state, AllreduceState) and not state.claimed else None
+
+    def _outdate_released(self) -> None:
+        for state, _ in self._requests:
+            if not state.claimed and self._was_released(state.key):
+                self._outdate(state)
 
     def _was_released(self, key: str) -> bool:
         """Whether a peer released the name before it had answered for all."""

@@ -67,6 +67,7 @@ class LastingAllreduce(AllreduceCalls):
         self.state = self._fast = self._drain = None
         if self.pending:
             self.pending.request = None
+        self._reported = opened_at, released_at = self.opened_at, self.released_at
         return {
             "signature": self.signature,
             "form": self.form.form,
@@ -76,9 +77,10 @@ class LastingAllreduce(AllreduceCalls):
             "done": [self.round, self.done],
             "begun": [self.round, self.clock],
             "released": self.released,
-            "opened at": self.opened_at,
+            "opened at": opened_at,
             "flushed at": list(self.flushed_at),
-            "released at": self.released_at,
+            "released at": released_at,
+            "outdated": self.outdated,
             "round in flush_all": self.round_in_flush_all,
             "witness": self.takes_part and not self.doubt,
             "doubt": list(self.doubt.calls.items()) if self.doubt else None,
@@ -97,7 +99,7 @@ class LastingAllreduce(AllreduceCalls):
     def level(self, epoch: Epoch, reports: Reports) -> None:
         marks = {rank: ResultMark(*said["mark"]) for rank, said in reports.items() if said["mark"]}
         self.has_run = bool(marks) or any(said["has run"] for said in reports.values())
-        self._primes = False
+        self._primes, self._reported = False, self._reported or (0, 0)
         if not self.has_run:
             return self._admit(epoch, reports, [r for r in self.group.ranks if r in epoch.arrived])
         if not marks:
@@ -163,6 +165,7 @@ class LastingAllreduce(AllreduceCalls):
 
     def resume(self, epoch: Epoch, **context: Any) -> None:
         self.epoch, self._number = epoch, epoch.number
+        self._post_steps()
         if not self.takes_part:
             return
         ledger, resting = self.ledger, self._is_resting()

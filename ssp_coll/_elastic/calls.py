@@ -28,6 +28,9 @@ from ssp_coll._runtime.stats import Stats
 if TYPE_CHECKING:
     from ssp_coll._elastic.group import LastingGroup
 
+OPENED, RELEASED = "opened ", "released "
+"""With a key, the topics of the program's steps that the engine's own messages would not show."""
+
 _ndarray, _may_share = np.ndarray, np.may_share_memory
 
 
@@ -56,6 +59,8 @@ class AllreduceCalls(Lasting):
         """Only peers have used the name, and one has released it."""
         self.opened_at = self.released_at = 0
         """In the order of the program's steps in this group; 0 until it has done so."""
+        self._reported: tuple[int, int] | None = None
+        """Those two as the peers knew them when the epoch began. None in the name's first."""
         self.flushed_at: deque[tuple[int, int]] = deque(maxlen=2)
         """Likewise when a flush began, after its round. No rank is more than one round ahead."""
         self.ranks: list[int] = []
@@ -99,6 +104,15 @@ class AllreduceCalls(Lasting):
             self.group.released_for_program.discard(self.name)
             if self.state:
                 self.state.claimed = True
+            self._post_steps()
+
+    def _post_steps(self) -> None:
+        """An epoch opens names that no program has, and releases those of ranks that have ended."""
+        opened_at, released_at = self._reported or (self.opened_at, 0)
+        if self.released_at != released_at:
+            self.group.post(self.epoch, RELEASED + self.key, str(self.round))
+        if self.opened_at != opened_at and not self.released_at:
+            self.group.post(self.epoch, OPENED + self.key, str(self.round))
 
     def call(self, x: Any, out: Any = None) -> Any:
         ledger, job, operation, failure = self.ledger, self.job, None, None
@@ -247,6 +261,7 @@ class AllreduceCalls(Lasting):
         if self.released or self.job.forked or self.group.closed:
             return
         self.released_at = next(self.group.steps)
+        self._post_steps()
         self.released, self._fast = True, None
         self.group.remove(self)
         self._tell_observer()

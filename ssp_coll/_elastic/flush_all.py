@@ -12,6 +12,7 @@ from ssp_coll import _engine
 from ssp_coll._allreduce.flush_all import FlushAll, flush_groups
 from ssp_coll._allreduce.state import AllreduceState
 from ssp_coll._elastic.allreduce import LastingAllreduce
+from ssp_coll._elastic.calls import OPENED, RELEASED, AllreduceCalls
 from ssp_coll._elastic.channel import EpochState
 from ssp_coll._elastic.epoch import Epoch
 from ssp_coll._elastic.group import LastingGroup
@@ -46,8 +47,8 @@ def flush_all(groups: Sequence[LastingGroup]) -> list[dict[str, Any]]:
         for name in _flushable(groups):
             name.poison(error)
         raise
-    for name in _flushable(groups):
-        if name.outdated:
+    for name in _allreduces(groups):
+        if name.outdated and not name.claimed:
             name.group.release_for_program(name)
     for group, flushed in zip(groups, results, strict=True):
         for listener in list(group.flush_all_listeners):
@@ -112,11 +113,12 @@ def _settle(groups: Sequence[LastingGroup], after: Epoch) -> tuple[Epoch, list[L
                 settled = [group for group in groups if group.is_behind()]
                 unbegun = [name for name in _flushable(settled) if name.due and not name.pending]
                 for group in settled:
-                    _Earlier(group).note_releases()
                     _leave(group, met=True)
                 break
     for name in unbegun:
         name.start_flush()
+    for group in settled:
+        _Earlier(group).note_releases()
     return epoch, [group for group in groups if group not in settled]
 
 
@@ -126,15 +128,30 @@ def _leave(group: LastingGroup, *, met: bool) -> None:
         name.due, name.round_in_flush_all = False, None
 
 
-def _flushable(groups: Sequence[LastingGroup]) -> list[LastingAllreduce]:
+def _allreduces(groups: Sequence[LastingGroup]) -> list[LastingAllreduce]:
+    """Without the later uses of a name that the program still holds."""
     names = [name for group in groups for name in group.names.copy().values()]
     names.sort(key=lambda name: (name.name, uses(name.key)))
     return [
         name
         for name in names
-        if isinstance(name, LastingAllreduce) and name.takes_part
-        if not (name.released or is_builtin(name.key))
+        if isinstance(name, LastingAllreduce) and not (name.released or is_builtin(name.key))
+        if name.claimed or not _is_held(name.group, name.name)
     ]
+
+
+def _is_held(group: LastingGroup, name: str) -> bool:
+    return bool(getattr(group.get(name), "claimed", False))
+
+
+def _flushable(groups: Sequence[LastingGroup]) -> list[LastingAllreduce]:
+    return [name for name in _allreduces(groups) if name.takes_part]
+
+
+def _unclaimed(group: LastingGroup) -> list[LastingAllreduce]:
+    """The names that this flush_all releases if a peer has."""
+    names = [name for name in _allreduces([group]) if not name.claimed]
+    return [name for name in names if name.pending or not name.takes_part]
 
 
 class _Earlier:
@@ -142,7 +159,7 @@ class _Earlier:
 
     def __init__(self, group: LastingGroup) -> None:
         self.names = _flushable([group])
-        self._reports = group.peer_reports
+        self._group, self._reports = group, group.peer_reports
 
     def due(self) -> list[LastingAllreduce]:
         """Also the names that a peer opened while it still owed an answer."""
@@ -166,14 +183,13 @@ class _Earlier:
         return peers
 
     def note_releases(self) -> None:
-        for name in self.names:
-            if name.is_flushed() and not name.claimed:
-                reports = (self._said(peer, name) for peer in self._reports)
-                flushed = _round(name)
-                name.outdated |= any(
-                    said and said["released"] and flushed not in dict(said["flushed at"])
-                    for said in reports
-                )
+        flushed = [name for name in self.names if name.pending]
+        for name in _unclaimed(self._group):
+            for peer in self._reports:
+                if (said := self._said(peer, name)) and (said["released"] or said["released at"]):
+                    answers = (self._answered_at(peer, each) for each in [name, *flushed])
+                    name.outdated |= any(said["released at"] <= answer for answer in answers)
+                name.outdated |= bool(said and said["outdated"])
 
     def _joins(self, name: LastingAllreduce, due: list[LastingAllreduce]) -> bool:
         return any(
@@ -195,7 +211,7 @@ class _Earlier:
         return said if kind == name.kind else None
 
 
-def _round(name: LastingAllreduce) -> int:
+def _round(name: AllreduceCalls) -> int:
     """The one that this flush_all ends."""
     return name.round - name.is_flushed()
 
@@ -205,8 +221,10 @@ class _Resumed(FlushAll):
 
     def __init__(self, group: LastingGroup, session: Session, whole: Condition) -> None:
         super().__init__(session, whole)
+        self._group = group
         self._earlier = earlier = _Earlier(group)
-        earlier.note_releases()
+        self._not_due: list[EpochState] = []
+        """The epoch has opened these, so no offer will say that a peer's program has."""
         self._flushed_rounds = {f"{_round(n)} {n.key}" for n in earlier.names if n.is_flushed()}
         alone = earlier.answered_with_flush()
         self._alone = {peer for peer in session.peers if session.numbers[peer] in alone}
@@ -214,15 +232,40 @@ class _Resumed(FlushAll):
     def first_names(self) -> list[AllreduceState]:
         """Those whose flush is to begin here, or has come from an earlier epoch."""
         due = self._earlier.due()
-        states: list[AllreduceState] = []
+        states: list[EpochState] = []
         for name in self._earlier.names:
             if name.ranks != self.session.numbers:  # A replacement has not caught up with it.
                 if name in due and not name.pending:
                     name.due = True
                     name.start_flush()
             elif (state := name.state) and not name.is_flushed():
-                (states if name in due else self._for_meeting).append(state)
-        return states
+                (states if name in due else self._not_due).append(state)
+        return list(states)
+
+    def _take_up_open_names(self) -> bool:
+        if late := [s for s in self._not_due if self._meeting or self._posted(OPENED, s.owner)]:
+            self._not_due = [state for state in self._not_due if state not in late]
+            self.include(late)
+        return bool(late)
+
+    def _posted(self, step: str, name: AllreduceCalls) -> bool:
+        """Whether a peer took that step before it had answered for all."""
+        posts = self.session.driver.dated_posts(step + name.key)
+        owing = self._read_answers() if posts else set()
+        return any(
+            peer in owing
+            or arrival < self._answers[peer].last_arrival
+            or (step == RELEASED and int(in_round) <= _round(name))
+            for peer, (in_round, arrival) in posts.items()
+        )
+
+    def _outdate_released(self) -> None:
+        self._earlier.note_releases()
+        for name in _unclaimed(self._group):
+            name.outdated |= self._posted(RELEASED, name)
+
+    def _unclaimed(self, name: str) -> AllreduceState | None:
+        return None if _is_held(self._group, name) else super()._unclaimed(name)
 
     def _kinds(self) -> dict[int, _engine.AnswerKind]:
         alone = set(self._alone)

@@ -8,7 +8,7 @@ import json
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from ssp_coll import _engine
 from ssp_coll._allreduce.signature import Signature
 from ssp_coll._arrays import views
 from ssp_coll._elastic.allreduce import LastingAllreduce, read_signature
-from ssp_coll._elastic.calls import AllreduceCalls
+from ssp_coll._elastic.calls import RELEASED, AllreduceCalls
 from ssp_coll._elastic.channel import EpochState
 from ssp_coll._elastic.epoch import Epoch
 from ssp_coll._elastic.lasting import Lasting, Reports, uses
@@ -100,6 +100,15 @@ class LastingGroup:
         self._releases[name.name] += 1
         for spent in [each for each in list(self.names.values()) if each.is_spent()]:
             self.forget(spent)
+            epoch = spent.epoch
+            if epoch and getattr(spent, "ranks", None) == self._arrived(epoch):
+                self.post(epoch, RELEASED + spent.key, "")
+
+    def post(self, epoch: Epoch | None, topic: str, value: str) -> None:
+        """To the ranks that have arrived, unless the epoch is over."""
+        if epoch and epoch.rank in epoch.arrived:
+            with suppress(SspError):
+                epoch.session_of(self._arrived(epoch), self.tag).driver.post(topic, value)
 
     def release_for_program(self, name: Lasting) -> None:
         """The program never opened the name, and so may not know that it has to release it."""

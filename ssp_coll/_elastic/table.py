@@ -98,6 +98,7 @@ class LastingTable(Lasting):
         group.check_open()
         epoch = group.job.pause()
         found = group.get(name)
+        group.released_for_program.discard(name)
         if found and not (isinstance(found, cls) and not found.claimed):
             raise UsageError(
                 f"The name {name!r} is already in use",

@@ -210,3 +210,118 @@ def test_it_releases_a_name_that_only_peers_used_and_released(uses, loss):
         assert job.values()[0] == {"new": 10}
         job.run(release_new, ranks=[0])
         assert job.run(call_new) == [5 * len(job.living)] * len(job.living)
+
+
+def close(comm):
+    comm.close()
+
+
+def test_it_keeps_a_name_of_a_peer_that_has_only_ended():
+    with LastingJob(4, 2, timeout=5.0) as job:
+        job.submit(flush_all, ranks=[0])
+        job.run(in_turn, call_new, flush_all, ranks=[1, 2, 3])
+        job.values([0])
+        job.submit(close, ranks=[2])
+        time.sleep(0.3)
+        job.kill(3)
+        job.run(in_turn, count, flush_all, ranks=[0, 1])
+        assert job.run(call_new, ranks=[0, 1]) == [10, 10]
+
+
+def flush_stale(comm):
+    return ssp_coll.flush("stale")
+
+
+def test_it_keeps_a_name_of_a_peer_that_leaves():
+    with LastingJob(3, 2, timeout=5.0) as job:
+        job.run(count)
+        job.submit(flush_all, ranks=[0])
+        job.run(call_stale, ranks=[1, 2])
+        job.run(release_count, ranks=[2])
+        job.submit(in_turn, flush_count, flush_stale, ranks=[1])
+        time.sleep(0.3)
+        job.run(leave, ranks=[2])
+        job.values([0, 1])
+        results = job.run(in_turn, call_stale, flush_stale, ranks=[0, 1])
+        assert [sum(each) for each in results] == [2, 2]
+
+
+def test_it_takes_up_a_name_from_before_the_loss_once_a_peer_that_owes_an_answer_opens_it():
+    with LastingJob(4, 2, timeout=5.0) as job:
+        job.run(count)
+        job.submit(flush_all, ranks=[0])
+        job.run(release_count, ranks=[2, 3])
+        job.submit(in_turn, call_new, flush_all, ranks=[2])
+        time.sleep(0.3)
+        job.kill(3)
+        time.sleep(0.5)
+        job.submit(in_turn, call_new, flush_all, ranks=[1])
+        first, second, third = job.values()
+        assert first["new"] == second[0] == third[0] == 10
+
+
+@pytest.mark.parametrize("released_first", [True, False])
+def test_it_releases_a_name_that_peers_flushed_before_the_loss(released_first):
+    with LastingJob(3, 2, timeout=5.0) as job:
+        job.run(count)
+        job.submit(flush_all, ranks=[0])
+        job.run(in_turn, call_new, flush_new, ranks=[1, 2])
+        if released_first:
+            job.run(release_new, ranks=[1])
+        job.kill(2)
+        job.run(count, ranks=[1])
+        if not released_first:
+            job.run(release_new, ranks=[1])
+        job.submit(flush_count, ranks=[1])
+        job.values()
+        assert job.run(call_new) == [10, 10]
+
+
+@pytest.mark.parametrize("released_first", [True, False])
+def test_it_releases_a_name_that_a_replacement_has_not_joined(released_first):
+    with LastingJob(3, 2, timeout=10.0) as job:
+        job.run(count)
+        job.kill(2)
+        job.submit(flush_all, ranks=[0])
+        job.run(call_new, ranks=[1])
+        if released_first:
+            job.run(release_new, ranks=[1])
+        job.replace(2)
+        job.run(count, ranks=[1])
+        job.submit(in_turn, count, flush_all, ranks=[2])
+        time.sleep(0.7)
+        if not released_first:
+            job.run(release_new, ranks=[1])
+        job.submit(flush_all, ranks=[1])
+        job.values()
+        results = job.run(in_turn, count, call_new, flush_all)
+        assert [new + flushed["new"] for _, new, flushed in results] == [15, 15, 15]
+
+
+def close_new(comm):
+    held["new"].close()
+
+
+def test_it_leaves_the_next_use_of_a_name_that_the_program_still_holds():
+    with LastingJob(3, 2, timeout=5.0) as job:
+        job.run(call_new)
+        job.run(in_turn, release_new, only_make_new, close_new, ranks=[1, 2])
+        job.kill(2)
+        job.run(in_turn, count, flush_all)
+        job.run(release_new, ranks=[0])
+        job.run(flush_all)
+        assert job.run(call_new) == [10, 10]
+
+
+def make_table_twice(comm):
+    first = ssp_coll.Table("new", 4, 2)
+    ssp_coll.release("new")
+    return ssp_coll.Table("new", 4, 2) is not first
+
+
+def test_a_table_can_take_and_release_a_name_that_it_has_released():
+    with LastingJob(2, 1, timeout=5.0) as job:
+        job.submit(flush_all, ranks=[0])
+        job.run(in_turn, call_new, release_new, flush_all, ranks=[1])
+        job.values([0])
+        assert job.run(make_table_twice) == [True, True]

@@ -151,15 +151,15 @@ void ControlPlane::post(const std::string& topic, const std::string& value) {
 void ControlPlane::read_post(int peer, Decoder& message) {
   const std::string topic = message.text(), value = message.text();
   if (!value.empty()) {
-    posts_[topic][peer] = value;
+    posts_[topic][peer] = {value, news_};
   } else if (auto& entries = posts_[topic]; entries.erase(peer), entries.empty()) {
     posts_.erase(topic);
   }
 }
 
-std::map<int, std::string> ControlPlane::posts(const std::string& topic) const {
+ControlPlane::Posts ControlPlane::posts(const std::string& topic) const {
   auto found = posts_.find(topic);
-  return found == posts_.end() ? std::map<int, std::string>{} : found->second;
+  return found == posts_.end() ? Posts{} : found->second;
 }
 
 uint64_t ControlPlane::query() {

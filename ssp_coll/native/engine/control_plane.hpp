@@ -135,7 +135,8 @@ class ControlPlane {
   std::set<int> unfenced() const;
   // How many queries this rank has answered for lower ranks.
   uint64_t queries_from_below() const { return queries_from_below_; }
-  std::map<int, std::string> posts(const std::string& topic) const;
+  using Posts = std::map<int, std::pair<std::string, uint64_t>>;  // each value, and its arrival
+  Posts posts(const std::string& topic) const;
   const std::map<int, Report>& reports() const { return reports_; }
   const std::optional<Failure>& failure() const { return failure_; }
   const std::set<int>& ended() const { return ended_; }
@@ -181,7 +182,7 @@ class ControlPlane {
   const rdma::Overlay overlay_;
   std::map<std::string, Handshake> handshakes_;
   std::set<std::string> unopened_;
-  std::map<std::string, std::map<int, std::string>> posts_;
+  std::map<std::string, Posts> posts_;
   std::map<int, Report> reports_;
   std::optional<Failure> failure_;
   std::set<int> ended_;

@@ -205,7 +205,13 @@ void bind_driver(nb::module_& module) {
       .def("post", locked(+[](Group& group, Text topic, Text value) {
              group.control().post(topic, value);
            }))
-      .def("posts", locked(+[](Group& group, Text topic) { return group.control().posts(topic); }))
+      .def("posts", locked(+[](Group& group, Text topic) {
+             std::map<int, std::string> values;
+             for (auto& [peer, post] : group.control().posts(topic)) values[peer] = post.first;
+             return values;
+           }))
+      .def("dated_posts",
+           locked(+[](Group& group, Text topic) { return group.control().posts(topic); }))
       .def("set_note", locked(+[](Engine& engine, Text note) { engine.control().set_note(note); }))
       .def("query", locked(+[](Engine& engine) { return engine.control().query(); }))
       .def("reports", locked(&reports))
