@@ -67,6 +67,7 @@ class LastingAllreduce(AllreduceCalls):
         self.state = self._fast = self._drain = None
         if self.pending:
             self.pending.request = None
+        released = self.released  # The program sets it after `released_at`, without the lock.
         self._reported = opened_at, released_at = self.opened_at, self.released_at
         return {
             "signature": self.signature,
@@ -76,7 +77,7 @@ class LastingAllreduce(AllreduceCalls):
             "mark": None if self.ledger.torn else self.ledger.mark,
             "done": [self.round, self.done],
             "begun": [self.round, self.clock],
-            "released": self.released,
+            "released": released,
             "opened at": opened_at,
             "flushed at": list(self.flushed_at),
             "released at": released_at,

@@ -149,9 +149,13 @@ def _flushable(groups: Sequence[LastingGroup]) -> list[LastingAllreduce]:
 
 
 def _unclaimed(group: LastingGroup) -> list[LastingAllreduce]:
-    """The names that this flush_all releases if a peer has."""
-    names = [name for name in _allreduces([group]) if not name.claimed]
-    return [name for name in names if name.pending or not name.takes_part]
+    """The names that this flush_all flushes, and releases if a peer has."""
+    return [name for name in _flushable([group]) if name.pending and not name.claimed]
+
+
+def _unjoined(group: LastingGroup) -> list[LastingAllreduce]:
+    """Those that a replacement has only heard of."""
+    return [name for name in _allreduces([group]) if not (name.claimed or name.takes_part)]
 
 
 class _Earlier:
@@ -190,6 +194,12 @@ class _Earlier:
                     answers = (self._answered_at(peer, each) for each in [name, *flushed])
                     name.outdated |= any(said["released at"] <= answer for answer in answers)
                 name.outdated |= bool(said and said["outdated"])
+        for name in _unjoined(self._group):
+            name.outdated |= self.was_released(name)
+
+    def was_released(self, name: LastingAllreduce) -> bool:
+        reports = self._reports.values()
+        return any(said["releases"].get(name.name, 0) > uses(name.key) for said in reports)
 
     def _joins(self, name: LastingAllreduce, due: list[LastingAllreduce]) -> bool:
         return any(
@@ -225,6 +235,7 @@ class _Resumed(FlushAll):
         self._earlier = earlier = _Earlier(group)
         self._not_due: list[EpochState] = []
         """The epoch has opened these, so no offer will say that a peer's program has."""
+        self._unjoined = _unjoined(group)
         self._flushed_rounds = {f"{_round(n)} {n.key}" for n in earlier.names if n.is_flushed()}
         alone = earlier.answered_with_flush()
         self._alone = {peer for peer in session.peers if session.numbers[peer] in alone}
@@ -241,6 +252,24 @@ class _Resumed(FlushAll):
             elif (state := name.state) and not name.is_flushed():
                 (states if name in due else self._not_due).append(state)
         return list(states)
+
+    def _unopened_allreduces(self) -> list[tuple[str, int, _engine.Offer]]:
+        """A name that this rank has no part in makes way at once for its next use."""
+        for name in self._unjoined:
+            if not name.released and self._was_released_before_meeting(name):
+                self._group.release_for_program(name)
+                if not self.session.names.get(name.name):
+                    self.session.names.skip_to(name.name, uses(name.key) + 1)
+        return super()._unopened_allreduces()
+
+    def _was_released_before_meeting(self, name: LastingAllreduce) -> bool:
+        posts = self.session.driver.dated_posts(RELEASED + name.key)
+        absent = self.session.meetings.absent(FLUSH_ALL) if posts else set()
+        come = self.session.driver.dated_posts(FLUSH_ALL) if posts else {}
+        return self._earlier.was_released(name) or any(
+            peer in absent or peer not in come or arrival < come[peer][1]
+            for peer, (_, arrival) in posts.items()
+        )
 
     def _take_up_open_names(self) -> bool:
         if late := [s for s in self._not_due if self._meeting or self._posted(OPENED, s.owner)]:

@@ -325,3 +325,43 @@ def test_a_table_can_take_and_release_a_name_that_it_has_released():
         job.run(in_turn, call_new, release_new, flush_all, ranks=[1])
         job.values([0])
         assert job.run(make_table_twice) == [True, True]
+
+
+def barrier(comm):
+    comm.barrier()
+
+
+def replace_rank_0_while_new_is_open(job):
+    job.kill(0)
+    job.run(call_new)
+    others = list(job.living)
+    job.replace(0)
+    job.submit(barrier, ranks=[0])
+    time.sleep(0.5)
+    job.run(barrier, ranks=others)
+    job.values([0])
+
+
+@pytest.mark.parametrize(
+    "first_steps", [(flush_all, release_new), (release_new, call_new, release_new, flush_all)]
+)
+def test_a_replacement_takes_up_the_next_use_of_a_name_that_it_never_joined(first_steps):
+    with LastingJob(3, 2, timeout=5.0) as job:
+        replace_rank_0_while_new_is_open(job)
+        for steps in first_steps, (call_new, flush_all, release_new):
+            job.submit(in_turn, *steps, ranks=[1, 2])
+            flushed = job.run(flush_all, ranks=[0])
+            job.values([1, 2])
+        assert flushed == [{"new": 10}]
+
+
+def test_a_replacement_releases_a_name_that_its_peers_have_forgotten():
+    with LastingJob(4, 2, timeout=5.0) as job:
+        replace_rank_0_while_new_is_open(job)
+        job.run(release_new, ranks=[1, 2, 3])
+        time.sleep(0.2)
+        job.run(in_turn, call_other, release_other)
+        job.kill(3)
+        time.sleep(0.4)
+        job.run(flush_all)
+        assert job.run(call_new) == [15, 15, 15]
