@@ -37,6 +37,8 @@ def flush_all(groups: Sequence[LastingGroup]) -> list[dict[str, Any]]:
         for name in _flushable(groups):
             name.due = True
         epoch, meeting = groups[0].job.pause(), list(groups)
+        for group in groups:
+            group.count_missed_meetings()
         while meeting and not _flush_in_epoch(epoch, meeting):
             epoch, meeting = _settle(meeting, after=epoch)
         results = [

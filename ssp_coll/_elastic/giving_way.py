@@ -68,29 +68,30 @@ class WayGiver:
         held = [name for group in [*self._job.groups.values()] for name in [*group.names.values()]]
         if any(isinstance(each, LastingTable) and each.fall_into_step(keys) for each in held):
             return True
-        if "" in keys and any(map(self._attend_flush_all, [*self._job.groups.values()])):
-            return True
         # No call ends a flush.
         awaited = {key for key, each in needs if all(need[2] != _engine.FOREVER for need in each)}
         names = {_key(name): name for name in held if isinstance(name, LastingAllreduce)}
         if unknown := {key for key in awaited - names.keys() if key and not self._given[key]}:
             self._given.update(unknown)
             return self._learn_names()
-        return any(self._give_way(name) for key, name in names.items() if key and key in awaited)
+        if any(self._give_way(name) for key, name in names.items() if key and key in awaited):
+            return True
+        return "" in keys and any(map(self._attend_flush_all, [*self._job.groups.values()]))
 
     def _attend_flush_all(self, group: LastingGroup) -> bool:
-        """The peers have no name left to flush there, and only wait for this rank to come."""
+        """Peers have no name left to flush there, and wait for this rank to come."""
         epoch = self._job.epoch
         if not epoch or self._job.is_outside or group.closed:
             return False
         session = group.session(epoch)
         others = session.peers - session.driver.ended()
-        if not others or session.meetings.absent(FLUSH_ALL) or self._given[group.tag]:
+        meeting = f"{group.tag} in epoch {epoch.number}"
+        if others <= session.meetings.absent(FLUSH_ALL) or self._given[meeting]:
             return False
-        self._given[group.tag] += 1
+        self._given[meeting] += 1
         session.meetings.come(FLUSH_ALL)
         session.meetings.conclude(FLUSH_ALL)
-        group.meetings += 1
+        group.note_attendance()
         return True
 
     def _learn_names(self) -> bool:

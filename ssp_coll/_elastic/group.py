@@ -45,6 +45,8 @@ class LastingGroup:
         self.flush_all_listeners: list[FlushListener] = []
         self.meetings = self._most_meetings = 0
         """How many of flush_all's this rank has left, and any had when this epoch began."""
+        self._attended = 0
+        """The last meeting to which this replacement came only to let the others go on."""
         self.steps = itertools.count(1)
         """Orders the program's opens, flushes and releases."""
         self.peer_reports: Reports = {}
@@ -84,6 +86,14 @@ class LastingGroup:
     def is_behind(self) -> bool:
         """Whether a peer had left this rank's next meeting when this epoch began."""
         return self._most_meetings > self.meetings
+
+    def note_attendance(self) -> None:
+        """It does not count yet, since a report of it would say that all have come."""
+        self._attended = max(self.meetings, self._most_meetings) + 1
+
+    def count_missed_meetings(self) -> None:
+        """As a flush_all begins, no peer can have left its meeting."""
+        self.meetings = max(self.meetings, self._most_meetings, self._attended)
 
     def key_of(self, name: str) -> str:
         return f"{self._releases[name]}:{name}"
@@ -244,7 +254,6 @@ class LastingGroup:
 
     def _learn_history(self, reports: list[Any]) -> None:
         self.splits = max((report["splits"] for report in reports), key=len)
-        self.meetings = self._most_meetings
         for name in reports[0]["releases"]:
             releases = min(report["releases"].get(name, 0) for report in reports)
             held = self.get(name)

@@ -365,3 +365,32 @@ def test_a_replacement_releases_a_name_that_its_peers_have_forgotten():
         time.sleep(0.4)
         job.run(flush_all)
         assert job.run(call_new) == [15, 15, 15]
+
+
+@pytest.mark.parametrize("replaced", [[3], [3, 4]])
+def test_it_ends_although_replacements_have_begun_the_next_round(replaced):
+    with LastingJob(5, 3, timeout=10.0) as job:
+        before = job.run(call_stale)[0]
+        job.kill(3)
+        job.kill(4)
+        job.run(release_stale, ranks=[2])
+        job.submit(in_turn, flush_all, call_stale, call_stale, flush_all, ranks=[0, 1])
+        time.sleep(0.3)
+        for rank in replaced:
+            job.replace(rank)
+            job.submit(in_turn, catch_up_stale, call_stale, call_stale, flush_all, ranks=[rank])
+        time.sleep(1)
+        job.submit(in_turn, flush_all, flush_all, ranks=[2])
+        results = job.values([0, 1, *replaced])
+        rounds = [first + second + flushed["stale"] for _, first, second, flushed in results]
+        assert rounds[:2] == [2 * len(results)] * 2
+        total = before + results[0][0]["stale"] + rounds[0]
+        for (caught_up, *_), later in zip(results[2:], rounds[2:], strict=True):
+            assert caught_up + later == total
+        assert job.values([2]) == [[{}, {}]]
+
+
+def catch_up_stale(comm):
+    terms = {"staleness": 1, "delivery": "once"}
+    held["stale"] = ssp_coll.WeakAllreduce("stale", (), "int64", **terms)
+    return held["stale"].catch_up()
