@@ -1,6 +1,7 @@
 """From a name's second call on the engine takes the arguments itself, and nothing may differ."""
 
 import threading
+from importlib.util import find_spec
 from unittest import mock
 
 import numpy as np
@@ -63,10 +64,12 @@ def test_two_threads_that_wait_get_the_same_result(comm, name):
         assert results[0] is result and (result == 2 * step).all()
 
 
+@pytest.mark.skipif(not find_spec("torch"), reason="PyTorch is not installed")
 @on_ranks(2)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
 def test_tensors(comm, name, dtype):
-    torch = pytest.importorskip("torch")
+    import torch
+
     x = torch.arange(6).view(2, 3).to(getattr(torch, dtype))
     reduce = warmed(name, x)
     with mock.patch.object(reduce._state, "start", side_effect=AssertionError("not native")):

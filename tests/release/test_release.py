@@ -186,7 +186,10 @@ def test_the_api_and_the_guarantees_hold(install):
     shutil.copytree(ROOT / "tests", install.folder / "tests")
     shutil.copy(ROOT / "pyproject.toml", install.folder)
     tests = "tests/api", "tests/launch/test_endings.py"  # The latter depend on Python's version.
-    install.run("pytest", *tests, "-m", "not cluster and not verbs and not gpu", "-k", "not mpi")
+    without_extras = "not mpi and not test_tensors"
+    install.run(
+        "pytest", *tests, "-m", "not cluster and not verbs and not gpu", "-k", without_extras
+    )
     script = (
         "tests/support/check_guarantees.py",
         "--staleness",

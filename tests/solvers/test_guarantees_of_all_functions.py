@@ -49,9 +49,7 @@ def run_to_the_end(size, transport, *arguments, **options):
         (5, "shm", [37, 20_001], True),
         pytest.param(8, "tcp", [37, 70_001], True, marks=pytest.mark.cluster),
         pytest.param(2, "verbs", [3001], False, marks=pytest.mark.verbs),
-        pytest.param(
-            3, "verbs", [37, 20_001], False, marks=[pytest.mark.verbs, pytest.mark.cluster]
-        ),
+        pytest.param(3, "verbs", [37, 20_001], False, marks=pytest.mark.verbs),
     ],
 )
 def test_every_result_and_every_uneven_end(size, transport, lengths, trees):
