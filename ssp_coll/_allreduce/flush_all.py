@@ -170,7 +170,7 @@ class FlushAll(Condition):
         if new := {
             key: offer
             for key, peer, offer in offers
-            if self._meeting or peer in owing or offer.arrival < self._answers[peer].last_arrival
+            if self._meeting or self._came_while_owing(peer, offer.arrival, owing)
         }:
             # A peer that this flush lets through must not find this rank still at the meeting.
             if session.meetings.withdraw(FLUSH_ALL):
@@ -197,6 +197,10 @@ class FlushAll(Condition):
         if settled and not self._turned:
             self._turn()
         return settled and not self._unturned()
+
+    def _came_while_owing(self, peer: int, arrival: int, owing: set[int]) -> bool:
+        """`owing` must have been read after the message."""
+        return peer in owing or arrival < self._answers[peer].last_arrival
 
     def _take_up_open_names(self) -> bool:
         """Returns whether it took up any that `first_names` left out."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -167,11 +167,11 @@ class _Earlier:
         self.names = _flushable([group])
         self._group, self._reports = group, group.peer_reports
 
-    def due(self) -> list[LastingAllreduce]:
+    def due(self) -> set[LastingAllreduce]:
         """Also the names that a peer opened while it still owed an answer."""
-        due = [name for name in self.names if name.due]
-        while late := [name for name in self.names if name not in due and self._joins(name, due)]:
-            due += late
+        due = {name for name in self.names if name.due}
+        while late := self._opened_while_owing(due):
+            due |= late
         return due
 
     def answered_with_flush(self) -> set[int]:
@@ -189,12 +189,13 @@ class _Earlier:
         return peers
 
     def note_releases(self) -> None:
-        flushed = [name for name in self.names if name.pending]
-        for name in _unclaimed(self._group):
+        unclaimed = _unclaimed(self._group)
+        last = self._last_answers([n for n in self.names if n.pending]) if unclaimed else {}
+        for name in unclaimed:
             for peer in self._reports:
                 if (said := self._said(peer, name)) and (said["released"] or said["released at"]):
-                    answers = (self._answered_at(peer, each) for each in [name, *flushed])
-                    name.outdated |= any(said["released at"] <= answer for answer in answers)
+                    answered_at = max(last[peer], self._answered_at(peer, name))
+                    name.outdated |= said["released at"] <= answered_at
                 name.outdated |= bool(said and said["outdated"])
         for name in _unjoined(self._group):
             name.outdated |= self.was_released(name)
@@ -203,13 +204,21 @@ class _Earlier:
         reports = self._reports.values()
         return any(said["releases"].get(name.name, 0) > uses(name.key) for said in reports)
 
-    def _joins(self, name: LastingAllreduce, due: list[LastingAllreduce]) -> bool:
-        return any(
-            said["opened at"] < self._answered_at(peer, each)
+    def _opened_while_owing(self, due: set[LastingAllreduce]) -> set[LastingAllreduce]:
+        others = [name for name in self.names if name not in due]
+        last = self._last_answers(due) if others else {}
+        return {
+            name
+            for name in others
             for peer in self._reports
-            if (said := self._said(peer, name)) and said["opened at"]
-            for each in due
-        )
+            if (said := self._said(peer, name)) and 0 < said["opened at"] < last[peer]
+        }
+
+    def _last_answers(self, names: Collection[LastingAllreduce]) -> dict[int, float]:
+        return {
+            peer: max((self._answered_at(peer, name) for name in names), default=0)
+            for peer in self._reports
+        }
 
     def _answered_at(self, peer: int, name: LastingAllreduce) -> float:
         if not (said := self._said(peer, name)):
@@ -275,7 +284,8 @@ class _Resumed(FlushAll):
 
     def _take_up_open_names(self) -> bool:
         if late := [s for s in self._not_due if self._meeting or self._posted(OPENED, s.owner)]:
-            self._not_due = [state for state in self._not_due if state not in late]
+            taken = set(late)
+            self._not_due = [state for state in self._not_due if state not in taken]
             self.include(late)
         return bool(late)
 
@@ -284,8 +294,7 @@ class _Resumed(FlushAll):
         posts = self.session.driver.dated_posts(step + name.key)
         owing = self._read_answers() if posts else set()
         return any(
-            peer in owing
-            or arrival < self._answers[peer].last_arrival
+            self._came_while_owing(peer, arrival, owing)
             or (step == RELEASED and int(in_round) <= _round(name))
             for peer, (in_round, arrival) in posts.items()
         )
