@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, replace
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -127,10 +128,13 @@ class AllreduceCalls(Lasting):
                         if not ledger.once:
                             self._keep(x)
                         ledger.enter(result, (self.round, self._number, clock))
-                        return result
-                    operation = self._adopt_call(x, out)
-                    operation.target[...] = result
-                    self._absorb(operation)
+                        if monotonic() <= job.lease_ends:
+                            return result
+                        operation = Operation(result, finished=True, out=out)
+                    else:
+                        operation = self._adopt_call(x, out)
+                        operation.target[...] = result
+                        self._absorb(operation)
                 except UsageError:
                     raise
                 except SspError as error:
@@ -384,6 +388,7 @@ class AllreduceCalls(Lasting):
                 name.doubt = None
 
     def _collect(self, operation: Operation) -> Any:
+        self.job.renew_lease()
         if not self.job.calm and not self.job.changing:
             self.job.pause()
         with self.lock:

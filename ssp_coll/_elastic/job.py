@@ -44,6 +44,7 @@ from ssp_coll._runtime.waiting import SIGNAL_CHECK_SECONDS
 _MOST_FRUITLESS_CHANGES = 3
 _DRAIN_TICK_SECONDS = 0.002
 _SWITCH_SECONDS = 1e-4
+_LEASE_SECONDS = 0.01  # Renewing takes a system call.
 _LAST_WAIT_SECONDS = 5.0  # for a keeper that sets an epoch up with a stopped rank
 
 
@@ -64,6 +65,8 @@ class LastingJob:
         """No call may begin."""
         self.calm = False
         """Neither is it changing, nor is a warning due."""
+        self.lease_ends = 0.0
+        """After this, on the monotonic clock, a result must wait for `renew_lease`."""
         self.draining = False
         self.forked = False
         self.reporting = threading.RLock()
@@ -126,6 +129,15 @@ class LastingJob:
             raise error.with_traceback(None)
         if self.membership.over:
             raise UsageError("The communicator is closed", code="E104")
+
+    def renew_lease(self) -> None:
+        """Raises if this rank was voted out while it was stopped: no survivor has its results."""
+        if (now := time.monotonic()) <= self.lease_ends:
+            return
+        epoch = self.epoch
+        if self.membership.is_shut_out():
+            self.pause(after=epoch)
+        self.lease_ends = now + _LEASE_SECONDS
 
     def outlast(self, epoch: Epoch | None, error: SspError) -> None:
         """Returns in the epoch after the one that `error` has ended. Raises any other error."""

@@ -314,17 +314,20 @@ class LastingTable(Lasting):
             self.check_usable()
             if takes_part and not self._takes_part:
                 self._ask_to_take_part()
-            failure = None
+            failure, results = None, []
             try:
                 with self.lock:
                     epoch = self.epoch
                     if self._live and (self._takes_part or not takes_part):
                         try:
-                            return action(self._live)
+                            results.append(action(self._live))
                         except UsageError:
                             raise
                         except SspError as error:
                             failure = error
+                if results:
+                    job.renew_lease()
+                    return results[0]
                 if failure:
                     job.outlast(epoch, failure)
             except UsageError:

@@ -3,6 +3,8 @@
 import os
 import random
 import signal
+import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -276,6 +278,43 @@ def test_a_replacement_joins_a_name_that_was_made_anew_while_it_started():
         assert job.run(call_step) == [2, 2]
         job.run(open_step)
         assert job.run(call_step) == [2, 2]
+        job.finish()
+
+
+def stop_between_calls(comm):
+    """The second call needs nothing from a peer, and comes before any other thread has run."""
+    options = {"staleness": 8, "delivery": "once"}
+    ssp_coll.weak_allreduce(np.ones(1), "ahead", **options)
+    core = min(os.sched_getaffinity(0))
+    for thread in (int(task.name) for task in Path("/proc/self/task").iterdir()):
+        os.sched_setaffinity(thread, {core})
+        if thread != threading.get_native_id():
+            os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+    os.kill(os.getpid(), signal.SIGSTOP)
+    return ssp_coll.weak_allreduce(np.ones(1), "ahead", **options)
+
+
+def call_ahead(comm):
+    ssp_coll.weak_allreduce(np.ones(1), "ahead", staleness=8, delivery="once")
+
+
+@pytest.mark.parametrize(
+    ("woken", "leader"), [(0, "woken"), (2, "lives"), (2, "died"), (1, "is stopped")]
+)
+def test_a_rank_that_was_voted_out_finishes_no_call_when_it_wakes(woken, leader):
+    with LastingJob(5, 2, timeout=2.0) as job:
+        job.run(call_ahead)
+        job.submit(stop_between_calls, ranks=[woken])
+        job.forget(woken)
+        os.waitpid(job.pids[woken], os.WUNTRACED)
+        if leader == "died":
+            job.kill(0)
+        elif leader == "is stopped":
+            job.signal(0, signal.SIGSTOP)
+            job.forget(0)
+        assert set(job.run(count)) == {len(job.living)}
+        job.signal(woken, signal.SIGCONT)
+        assert job.outcomes([woken])[0].error.code == "E202"
         job.finish()
 
 
