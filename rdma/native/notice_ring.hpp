@@ -29,6 +29,15 @@ class WakeWord {
     if (level != Wake::never) full_fence();
   }
 
+  // For the owner, once it is armed: whether an urgent notice has come since it last asked. Looking
+  // at the rings would cost it a cache miss for each peer that has written.
+  bool take_urging() {
+    return urged_.load(std::memory_order_relaxed) && urged_.exchange(0, std::memory_order_acquire);
+  }
+
+  // For a peer that has published an urgent notice, before it fences.
+  void urge() { urged_.exchange(1, std::memory_order_release); }
+
   // For a peer that has published notices and fenced: whether it must ring the doorbell.
   bool claim(bool urgent) {
     return (urgent || wants_all_.load(std::memory_order_relaxed)) &&
@@ -38,6 +47,7 @@ class WakeWord {
  private:
   // Apart, so that ordinary notices do not pull away the line that the owner writes at each call.
   alignas(kApart) std::atomic<uint32_t> armed_;
+  std::atomic<uint32_t> urged_;
   alignas(kApart) std::atomic<uint32_t> wants_all_;
 };
 
@@ -126,6 +136,8 @@ class RingReader {
     return ring_->starved.load(std::memory_order_relaxed) &&
            ring_->starved.exchange(0, std::memory_order_relaxed);
   }
+
+  void prefetch() const { __builtin_prefetch(&ring_->slots[read_ % NoticeRing::kSlots]); }
 
   bool holds(Wake level) const {
     for (uint32_t ahead = 0; const auto* slot = peek(ahead); ++ahead) {

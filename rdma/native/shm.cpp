@@ -70,6 +70,10 @@ class ShmTransport::PeerLink final : public Link {
     return moved;
   }
 
+  void urge_if_urgent() {
+    if (doorbell_ && urgent_) wake_word(board_.get())->urge();
+  }
+
   // After a full fence.
   void wake_if_asked() {
     if (doorbell_ && wake_word(board_.get())->claim(urgent_)) ring_doorbell();
@@ -180,6 +184,7 @@ bool ShmTransport::move_backlogs() {
 }
 
 void ShmTransport::wake_peers() {
+  for (PeerLink* link : notified_) link->urge_if_urgent();
   full_fence();
   for (PeerLink* link : notified_) link->wake_if_asked();
   notified_.clear();
@@ -212,9 +217,17 @@ bool ShmTransport::poll_events(Receiver& receiver) {
 
 bool ShmTransport::arm(Wake level) {
   wake_->arm(level);
-  return level == Wake::never ||
-         std::none_of(inboxes_.begin(), inboxes_.end(),
-                      [level](const Inbox& inbox) { return inbox.ring.holds(level); });
+  if (level == Wake::never) return true;
+  may_hold_urgent_ |= wake_->take_urging();
+  if (level == Wake::urgent && !may_hold_urgent_) {
+    // What has come meanwhile then travels while the program runs, and not during its next call.
+    for (const Inbox& inbox : inboxes_) inbox.ring.prefetch();
+    return true;
+  }
+  const bool holds = std::any_of(inboxes_.begin(), inboxes_.end(),
+                                 [level](const Inbox& inbox) { return inbox.ring.holds(level); });
+  may_hold_urgent_ &= holds;
+  return !holds;
 }
 
 void ShmTransport::add_counters(Counters& counters) const {

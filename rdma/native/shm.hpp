@@ -44,6 +44,7 @@ class ShmTransport final : public Transport {
   std::shared_ptr<Region> board_;  // this rank's wake word, then a ring for each member
   WakeWord* wake_;
   Descriptor doorbell_;
+  bool may_hold_urgent_ = false;
   std::vector<std::unique_ptr<PeerLink>> links_;  // by rank
   std::vector<Inbox> inboxes_;
   std::vector<PeerLink*> notified_;    // since the last flush

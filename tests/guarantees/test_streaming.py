@@ -1,6 +1,8 @@
 """Arrays that go through rings, a few pieces at a time."""
 
+import random
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +24,33 @@ def test_guarantees_hold_as_rings_wrap(comm):
     with guarantees.small_rings():
         for check in SHORT_CHECKS:
             CHECKS[check](Trial(comm, calls=4), cross(algorithms, (0, 2), lengths=[1501]))
+
+
+@on_ranks(2, transports=("shm", "tcp"))
+@pytest.mark.parametrize("delivery", ["once", "latest"])
+def test_a_pair_may_flush_anywhere_in_a_pass(comm, name, delivery):
+    """Short rounds of unequal lengths, in every form of call. Call k contributes one bit."""
+    length, shared, own = 3001, random.Random(0), random.Random(comm.rank + 1)
+    options = {"staleness": 3, "delivery": delivery, "algorithm": "shard"}
+    with guarantees.small_rings():
+        reduce = ssp_coll.WeakAllreduce(name, length, "int32", **options)
+    for _ in range(300):
+        calls = [shared.randint(1, 6) for _ in range(2)]
+        bits = [[1 << 8 * rank + call for call in range(calls[rank])] for rank in range(2)]
+        total = np.zeros(length, np.int32)
+        for bit in bits[comm.rank]:
+            x = reduce.buffer() if own.random() < 0.3 else np.empty(length, np.int32)
+            x.fill(bit)
+            result = reduce.start(x).wait() if own.random() < 0.3 else reduce(x)
+            assert (result >> 8 * comm.rank & 0xFF == bit >> 8 * comm.rank).all()
+            total += result
+            if own.random() < 0.1:
+                time.sleep(own.random() * 3e-4)
+        if delivery == "once":
+            assert (total + reduce.flush() == sum(map(sum, bits))).all()
+        else:
+            assert (reduce.flush() == bits[0][-1] + bits[1][-1]).all()
+    reduce.close()
 
 
 @on_ranks(5, transports=("shm", "tcp"))
@@ -68,9 +97,10 @@ def test_two_gibibytes(comm, name):
 
 
 @pytest.mark.verbs
-def test_small_rings_on_verbs():
+@pytest.mark.parametrize("ranks", ["2", "3"])
+def test_small_rings_on_verbs(ranks):
     script = Path(guarantees.__file__).with_name("check_guarantees.py")
     flags = "--small-rings --lengths 1501 --algorithms ring --staleness 0,2 --calls 3"
-    command = ["ssp-run", "-n", "3", "--transport", "verbs", script, *flags.split()]
+    command = ["ssp-run", "-n", ranks, "--transport", "verbs", script, *flags.split()]
     done = subprocess.run([*command, "--checks", "uneven_ends"], capture_output=True, timeout=170)
-    assert b"guarantees hold on 3 ranks over verbs" in done.stdout, done.stderr
+    assert f"guarantees hold on {ranks} ranks over verbs".encode() in done.stdout, done.stderr

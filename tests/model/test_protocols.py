@@ -35,8 +35,8 @@ def search(folder, model, *macros):
         ["waves.pml"],
         ["waves.pml", "WINDOW=2"],
         ["waves.pml", "DEPTH=2"],
-        ["waves.pml", "PAIR"],
-        ["waves.pml", "PAIR", "WINDOW=2"],
+        ["pair.pml"],
+        ["pair.pml", "MAILBOX"],
     ],
 )
 def test_no_interleaving_breaks_the_protocol(tmp_path, model):
@@ -56,6 +56,12 @@ def test_no_interleaving_breaks_the_protocol(tmp_path, model):
         (["waves.pml", "NO_CREDITS"], "unread"),
         (["waves.pml", "NO_ATTENTION"], "assertion violated 0"),
         (["waves.pml", "WINDOW=2", "NO_SETTING_ASIDE"], "assertion violated 0"),
+        (["pair.pml", "NO_CREDITS"], "assertion violated"),
+        (["pair.pml", "NO_ASKING"], "assertion violated 0"),
+        (["pair.pml", "NO_ATTENTION"], "assertion violated 0"),
+        (["pair.pml", "ONE_SLOT"], "assertion violated"),
+        (["pair.pml", "EARLY_FLUSH"], "assertion violated"),
+        (["pair.pml", "NO_ROUNDS"], "assertion violated"),
         (["rounds.pml", "BY_HISTORY"], "takes_z"),
         (["rounds.pml", "NO_FENCE"], "assertion violated"),
         (["rounds.pml", "EARLY_MEETING"], "assertion violated"),

@@ -1,19 +1,13 @@
 /* Waves of pieces above staleness 0 (native/allreduce/streamed/), for one segment.
  *
- * Rank 0 is the root of a star of three, or with PAIR one of two ranks. A slot holds the number of
- * its piece while somebody has yet to read it, so a slot that is reused too soon shows. Call k of
- * rank r contributes one bit, so a lost or doubled one shows. A rank may stop calling at any point,
- * and its engine then runs only while it is attentive.
+ * Rank 0 is the root of a star of three. A slot is marked while somebody has yet to read it, so one
+ * that is reused too soon shows. Call k of rank r contributes one bit, so a lost or doubled one
+ * shows. A rank may stop calling at any point, and its engine then runs only while it is attentive.
  *
  * Define NO_CREDITS, NO_ATTENTION or NO_SETTING_ASIDE to take that part of the protocol out.
  */
-#ifdef PAIR
-#define RANKS 2
-#define CALLS 3
-#else
 #define RANKS 3
 #define CALLS 2
-#endif
 #define STALENESS 1
 #define PIECES 2
 #ifndef WINDOW
@@ -27,27 +21,18 @@
 #define min(a, b) ((a) < (b) -> (a) : (b))
 #define FIRST(rank, count) (((1 << (count)) - 1) << CALLS * (rank))
 
-/* An edge's ring, named by the rank that is not the root. A pair has only `down`. */
+/* An edge's ring, named by the rank that is not the root. */
 typedef Ring { bool unread[DEPTH]; byte bits[DEPTH]; byte clock[DEPTH] };
 Ring up[RANKS], down[RANKS];
 byte clock[RANKS], calls[RANKS], released[RANKS];
 bool calling[RANKS];
 
-#ifdef PAIR
-#define IS_PAIR true
-#define is_root false
-#define OUT down[1 - me]
-#define acknowledged released[1 - me]
-#else
-#define IS_PAIR false
 #define is_root (me == 0)
-#define OUT up[me]
 #define acknowledged come_down
-#endif
 #ifdef NO_CREDITS
 #define has_credit true
 #else
-#define has_credit (sent - acknowledged < WINDOW && (IS_PAIR || sent - released[me] < DEPTH))
+#define has_credit (sent - acknowledged < WINDOW && sent - released[me] < DEPTH)
 #endif
 
 #define needed (clock[me] > STALENESS -> clock[me] - STALENESS : 1)
@@ -126,7 +111,7 @@ end:
      }
   :: d_step {
        attentive && !is_root && sent < offered && has_credit ->
-       put(OUT, WINDOW, sent, own, own_clock);
+       put(up[me], WINDOW, sent, own, own_clock);
        sent++;
        end_wave()
      }
@@ -143,7 +128,6 @@ end:
        gather(down[me], DEPTH, released[me]);
        released[me]++
      }
-#ifndef PAIR
   :: d_step {
        attentive && is_root && come_down < offered &&
        up[1].unread[come_down % WINDOW] && up[2].unread[come_down % WINDOW] ->
@@ -162,7 +146,6 @@ end:
        sum = 0;
        end_wave()
      }
-#endif
 
   :: d_step {
        can_deliver ->

@@ -5,6 +5,7 @@
 
 #include "ssp_coll/native/allreduce/lockstep.hpp"
 #include "ssp_coll/native/allreduce/stale.hpp"
+#include "ssp_coll/native/allreduce/streamed/pair.hpp"
 #include "ssp_coll/native/allreduce/streamed/steps.hpp"
 #include "ssp_coll/native/allreduce/streamed/waves.hpp"
 #include "ssp_coll/native/engine/engine.hpp"
@@ -47,6 +48,9 @@ std::shared_ptr<Allreduce> Allreduce::create(Group& group, Identity identity,
                                              const Blueprint& blueprint) {
   if (blueprint.spec.in_flight && blueprint.spec.in_lockstep()) {
     return std::make_shared<StepAllreduce>(group, std::move(identity), blueprint);
+  }
+  if (blueprint.spec.in_flight && Tree(blueprint.program[0]).is_pair) {
+    return std::make_shared<PairAllreduce>(group, std::move(identity), blueprint);
   }
   if (blueprint.spec.in_flight) {
     return std::make_shared<WaveAllreduce>(group, std::move(identity), blueprint);
@@ -248,9 +252,8 @@ void Allreduce::send_value(int reader, ValueNotice notice, size_t source, size_t
                            uint64_t turn, bool urgent) {
   const Layout::Part& part = layout_.parts[notice.segment];
   notice.segment = part.twin;
-  notice.is_inline = spec_.in_lockstep() && !layout_.piece &&
-                     part.bytes <= sizeof notice.inline_payload && notice.contributors > 0 &&
-                     !gpu_ && !compressor_ && !address(reader).on_gpu;
+  notice.is_inline = !layout_.piece && part.bytes <= sizeof notice.inline_payload &&
+                     notice.contributors > 0 && !gpu_ && !compressor_ && !address(reader).on_gpu;
   if (notice.is_inline) {
     std::memcpy(notice.inline_payload, at(source), part.bytes);
     stats_.bytes_sent += part.bytes;
@@ -269,11 +272,11 @@ void Allreduce::send_value(int reader, ValueNotice notice, size_t source, size_t
   send_after_gpu(reader, notice, urgent, payload);
 }
 
-void Allreduce::send_credit(int sender, uint32_t segment, uint64_t released) {
+void Allreduce::send_credit(int sender, uint32_t segment, uint64_t released, uint64_t wanted) {
   ValueNotice credit{
-      {0, NoticeKind::credit}, layout_.parts[segment].twin, 0, 0, released, -1, 0, {}};
+      {0, NoticeKind::credit}, layout_.parts[segment].twin, 0, wanted, released, -1, 0, {}};
   // The kernels that read the released values may not have run yet.
-  gpu_ ? send_after_gpu(sender, credit, false) : send(sender, credit, false);
+  gpu_ ? send_after_gpu(sender, credit, wanted > 0) : send(sender, credit, wanted > 0);
 }
 
 size_t Allreduce::admit_value(int sender, const ValueNotice& notice, size_t begin) {
@@ -283,6 +286,20 @@ size_t Allreduce::admit_value(int sender, const ValueNotice& notice, size_t begi
   stats_.bytes_received += to - from;
   if (!gpu_) return notice.at.offset;
   return gpu_->admit(sender, notice.at.offset, notice.at.mailbox, from, to);
+}
+
+bool Allreduce::has_inline_payload(const ValueNotice& notice) const {
+  return notice.is_inline && !gpu_ &&
+         layout_.parts[notice.segment].bytes <= sizeof notice.inline_payload;
+}
+
+void Allreduce::prefetch_value(int sender, const ValueNotice& notice, size_t offset) const {
+  constexpr size_t kLineBytes = 64, kLines = 20;
+  if (gpu_ || !flowing() || notice.is_inline || notice.contributors == 0) return;
+  const size_t bytes =
+      std::min(sent_bytes(notice.header.flags, notice.extent), kLines * kLineBytes);
+  const std::byte* value = payload(sender, offset, bytes);
+  for (size_t line = 0; line < bytes; line += kLineBytes) __builtin_prefetch(value + line);
 }
 
 void Allreduce::on_notice(int peer, std::string_view bytes) {

@@ -24,7 +24,7 @@ struct ValueNotice {
   uint32_t segment = 0;
   uint32_t contributors = 0;  // a value with none has no payload
   uint64_t clock = 0;
-  uint64_t extent = 0;  // elements that can be read; in a credit, values released so far
+  uint64_t extent = 0;  // elements that can be read; in a credit, values released
   int32_t cause = -1;   // the rank that this value had to wait for
   uint32_t is_inline = 0;
   struct Whereabouts {
@@ -33,7 +33,7 @@ struct ValueNotice {
   };
   union {
     Whereabouts at = {};
-    // At staleness 0, a payload this small rides in the cache line that announces it.
+    // A payload this small rides in the cache line that announces it.
     std::byte inline_payload[sizeof(Whereabouts)];
   };
 };
@@ -136,9 +136,13 @@ class Allreduce : public Channel {
   // Sends elements [begin, notice.extent) of the value at `source`, the `turn`-th on its edge.
   // It fills in the notice's `is_inline` and whereabouts.
   void send_value(int reader, ValueNotice, size_t source, size_t begin, uint64_t turn, bool urgent);
-  void send_credit(int sender, uint32_t segment, uint64_t released);
+  // With `wanted`, it wakes the peer to release that many of this rank's values.
+  void send_credit(int sender, uint32_t segment, uint64_t released, uint64_t wanted = 0);
   // Takes in elements [begin, notice.extent) of a value, and returns its offset for `value_from`.
   size_t admit_value(int sender, const ValueNotice&, size_t begin);
+  bool has_inline_payload(const ValueNotice&) const;
+  // Its first lines then travel while the engine finds its way to them.
+  void prefetch_value(int sender, const ValueNotice&, size_t offset) const;
   const std::byte* value_from(int sender, size_t offset, size_t bytes) const {
     return gpu_ ? gpu_->payload(sender, offset, bytes) : payload(sender, offset, bytes);
   }

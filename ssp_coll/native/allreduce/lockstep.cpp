@@ -106,22 +106,10 @@ void LockstepAllreduce::on_value(int peer, const ValueNotice& notice) {
             engine_.empty_polls()};
   }
   flow.offset = admit_value(peer, notice, std::min(flow.ready, notice.extent));
-  if (flow.ready == 0 && notice.contributors > 0 && !notice.is_inline) {
-    prefetch_value(peer, flow.offset, sent_bytes(flow.activities, notice.extent));
-  }
+  if (flow.ready == 0) prefetch_value(peer, notice, flow.offset);
   flow.ready = notice.extent;
-  flow.is_inline =
-      notice.is_inline && !gpu_ && lane.count * wire_size_ <= sizeof flow.inline_payload;
+  flow.is_inline = has_inline_payload(notice);
   std::memcpy(flow.inline_payload, notice.inline_payload, sizeof flow.inline_payload);
-}
-
-// Its first lines then travel while the engine finds its way to them.
-void LockstepAllreduce::prefetch_value(int peer, size_t offset, size_t bytes) const {
-  constexpr size_t kLineBytes = 64, kLines = 20;
-  if (gpu_ || !flowing()) return;
-  bytes = std::min(bytes, kLines * kLineBytes);
-  const std::byte* value = payload(peer, offset, bytes);
-  for (size_t line = 0; line < bytes; line += kLineBytes) __builtin_prefetch(value + line);
 }
 
 size_t LockstepAllreduce::step(size_t segment) {

@@ -69,7 +69,6 @@ class LockstepAllreduce final : public Allreduce {
   void on_segments_finished() override;
 
   int free_whole_slot() const;
-  void prefetch_value(int peer, size_t offset, size_t bytes) const;
   size_t take_piece(Lane&);
   void announce(size_t segment, const Stage&, size_t begin);
   size_t advance_stage(size_t segment, Stage&);

@@ -85,25 +85,29 @@ void StaleAllreduce::start_segments() {
 void StaleAllreduce::on_value(int peer, const ValueNotice& notice) {
   Lane& lane = lanes_[notice.segment];
   if (notice.header.kind == NoticeKind::credit) return take_credit(lane, peer, notice.extent);
+  if (notice.header.spare) take_credit(lane, peer, notice.header.spare);
   Inlet* inlet = find_inlet(lane, peer);
   if (!inlet || notice.extent != lane.count ||
       inlet->received - inlet->credited == layout_.window) {
     throw rdma::TransportError("a value arrived that its mailbox has no room for");
   }
-  inlet->mailbox[inlet->received++ % kMaxWindow] = {
-      notice.clock & kInFlush ? kForever : notice.clock,
-      admit_value(peer, notice, 0),
-      notice.contributors,
-      notice.header.flags,
-      notice.cause,
-      notice.clock & ~kInFlush};
+  Value& value = inlet->mailbox[inlet->received++ % kMaxWindow];
+  value = {notice.clock & kInFlush ? kForever : notice.clock,
+           admit_value(peer, notice, 0),
+           notice.contributors,
+           notice.header.flags,
+           notice.cause,
+           notice.clock & ~kInFlush,
+           has_inline_payload(notice)};
+  std::memcpy(value.inline_payload, notice.inline_payload, sizeof value.inline_payload);
+  if (call_.active) prefetch_value(peer, notice, value.offset);
 }
 
-void StaleAllreduce::take_credit(Lane& lane, int peer, uint64_t released) {
+void StaleAllreduce::take_credit(Lane& lane, int peer, uint64_t values) {
   for (Sink& sink : lane.sinks) {
     uint64_t released_by_all = sink.sent;
     for (Reader& reader : sink.readers) {
-      if (reader.peer == peer) reader.released = std::min(released, sink.sent);
+      if (reader.peer == peer) reader.released += std::min(values, sink.sent - reader.released);
       released_by_all = std::min(released_by_all, reader.released);
     }
     for (; sink.freed < released_by_all; ++sink.freed) {
@@ -165,8 +169,7 @@ void StaleAllreduce::settle_inlets(Lane& lane) {
 
 void StaleAllreduce::return_credit(const Lane& lane, Inlet& inlet) {
   if (inlet.credited == inlet.released) return;
-  inlet.credited = inlet.released;
-  send_credit(inlet.peer, lane.index, inlet.released);
+  send_credit(inlet.peer, lane.index, inlet.take_credit_due());
 }
 
 bool StaleAllreduce::reaches(Lane& lane, Sink& sink, uint64_t clock) {
@@ -284,8 +287,9 @@ void StaleAllreduce::plan_task(Lane& lane, Task::Kind kind, Sink& sink) {
     if (inlet.peer == kOwn) local_operand = lane.own_slot;
     const bool packed = inlet.peer != kOwn && is_packed(value.activities);
     (packed ? task.packed : task.operands)
-        .push_back(inlet.peer == kOwn
-                       ? at(value.offset)
+        .push_back(inlet.peer == kOwn ? at(value.offset)
+                   : value.is_inline
+                       ? value.inline_payload
                        : value_from(inlet.peer, value.offset, lane.count * wire_size_));
   };
   for (Tap& tap : sink.taps) {
@@ -407,8 +411,12 @@ void StaleAllreduce::send_node(Lane& lane, Sink& sink, const Value& value, int s
                      0,
                      {}};
   const size_t source = slot == kNoSlot ? 0 : lane.pool.offset(slot);
+  // A credit is part of the value's notice, unless that would hold it up.
+  const bool is_slow = layout_.window < kMaxWindow || engine_.injects_latency();
   for (const Reader& reader : sink.readers) {
-    if (Inlet* inlet = find_inlet(lane, reader.peer)) return_credit(lane, *inlet);
+    Inlet* inlet = find_inlet(lane, reader.peer);
+    if (inlet && is_slow) return_credit(lane, *inlet);
+    notice.header.spare = inlet ? inlet->take_credit_due() : 0;
     const bool fills_mailbox = sink.sent - reader.released == layout_.window;
     send_value(reader.peer, notice, source, 0, turn,
                fills_mailbox || address(reader.peer).forwards);

@@ -12,6 +12,8 @@
 // for every later round, and from then on only frees its mailboxes.
 #pragma once
 
+#include <utility>
+
 #include "ssp_coll/native/allreduce/allreduce.hpp"
 #include "ssp_coll/native/allreduce/slot_pool.hpp"
 
@@ -31,6 +33,8 @@ class StaleAllreduce final : public Allreduce {
     uint8_t activities = 0;
     int cause = -1;
     uint64_t calls = 0;  // the clock, or in a flush the last one before it
+    bool is_inline = false;
+    alignas(16) std::byte inline_payload[sizeof(ValueNotice::inline_payload)] = {};
   };
   // An incoming edge, or this rank's own contributions. The counts are of values since the start.
   struct Inlet {
@@ -41,6 +45,8 @@ class StaleAllreduce final : public Allreduce {
     uint64_t admitted = 0;  // the rest belong to the next round
     uint64_t released = 0;
     uint64_t credited = 0;  // releases that the peer has been told of
+
+    uint64_t take_credit_due() { return released - std::exchange(credited, released); }
   };
   struct Tap {
     size_t inlet;
@@ -114,7 +120,7 @@ class StaleAllreduce final : public Allreduce {
   void settle_inlets(Lane&);
   void return_credit(const Lane&, Inlet&);
   void send_node(Lane&, Sink&, const Value&, int slot);
-  void take_credit(Lane&, int peer, uint64_t released);
+  void take_credit(Lane&, int peer, uint64_t values);
   void end_round(Lane&);
   static Inlet* find_inlet(Lane&, int peer);
 

@@ -98,6 +98,15 @@ size_t StepAllreduce::come_down(Lane& lane) {
   return work_on(range);
 }
 
+void StepAllreduce::credit_pair(Lane& lane) {
+  if (!is_pair_ || lane.released == lane.credited) return;
+  const bool half_used =
+      !holds_a_wave(lane) && 2 * (lane.released - lane.credited) >= layout_.window;
+  if (!half_used && lane.released % lane.pieces != 0) return;
+  lane.credited = lane.released;
+  send_credit(lane.tree.parent, lane.index, lane.released);
+}
+
 void StepAllreduce::deliver(Range range, const Provenance& provenance) {
   const bool others_still_call = call_.flush && (provenance.activities & kCalling);
   if (call_.flush && spec_.once) {

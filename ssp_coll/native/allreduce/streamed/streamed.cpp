@@ -42,6 +42,7 @@ void StreamedAllreduce::on_value(int peer, const ValueNotice& notice) {
   Lane& lane = lanes_[notice.segment];
   if (notice.header.kind == NoticeKind::credit) {
     lane.acknowledged = std::min(notice.extent, lane.sent_up);
+    lane.wanted = std::max(lane.wanted, notice.clock);
     return;
   }
   const auto inlet = std::find_if(lane.inlets.begin(), lane.inlets.end(),
@@ -96,7 +97,7 @@ StreamedAllreduce::Provenance StreamedAllreduce::gather_subtree(const Lane& lane
 }
 
 void StreamedAllreduce::send_piece(const Lane& lane, int reader, uint64_t piece,
-                                   const Provenance& provenance, size_t offset) {
+                                   const Provenance& provenance, size_t offset, bool urgent) {
   ValueNotice notice{
       {0, NoticeKind::data, provenance.activities, layout_.down_window > layout_.window},
       lane.index,
@@ -106,8 +107,7 @@ void StreamedAllreduce::send_piece(const Lane& lane, int reader, uint64_t piece,
       provenance.cause,
       0,
       {}};
-  // Never urgent: a rank is attentive while it is in a wave, and has no use for a piece before.
-  send_value(reader, notice, offset, 0, piece, false);
+  send_value(reader, notice, offset, 0, piece, urgent);
 }
 
 bool StreamedAllreduce::children_have_sent(const Lane& lane, uint64_t piece) const {
@@ -126,15 +126,6 @@ bool StreamedAllreduce::has_credit(const Lane& lane) const {
   const bool can_go_up = lane.sent_up - lane.acknowledged < layout_.window;
   if (is_pair_) return can_go_up || holds_a_wave(lane);
   return can_go_up && (lane.sent_up - lane.released < layout_.window || holds_a_wave(lane));
-}
-
-void StreamedAllreduce::credit_pair(Lane& lane) {
-  if (!is_pair_ || lane.released == lane.credited) return;
-  const bool half_used =
-      !holds_a_wave(lane) && 2 * (lane.released - lane.credited) >= layout_.window;
-  if (!half_used && lane.released % lane.pieces != 0) return;
-  lane.credited = lane.released;
-  send_credit(lane.tree.parent, lane.index, lane.released);
 }
 
 size_t StreamedAllreduce::send_up(Lane& lane) {

@@ -1,4 +1,4 @@
-// What the two streamed executors share: a segment's pieces go up its tree and come down again,
+// What the streamed executors share: a segment's pieces go up its tree and come down again,
 // through rings that hold a few of them. One pass of the whole array is a *wave*.
 //
 // Pieces are numbered from the name's start, and piece q uses slot q mod W of each ring. A rank
@@ -17,7 +17,7 @@ namespace ssp {
 
 class StreamedAllreduce : public Allreduce {
  public:
-  std::set<int> awaited_neighbours() const final;
+  std::set<int> awaited_neighbours() const override;
 
  protected:
   // What a notice says of the ranks behind a piece.
@@ -55,6 +55,7 @@ class StreamedAllreduce : public Allreduce {
     uint64_t released = 0;           // the parent's value will not be read again
     uint64_t acknowledged = 0;       // the parent will not read this rank's value again
     uint64_t credited = 0;           // releases that the other of a pair has been told of
+    uint64_t wanted = 0;             // and those that it has asked for
     bool parent_keeps_wave = false;  // as its notices say, in NoticeHeader::spare
   };
   // Elements of the array.
@@ -79,14 +80,14 @@ class StreamedAllreduce : public Allreduce {
   void merge(Provenance& into, const Provenance&) const;
   // Makes `operands_` the subtree's values of a piece.
   Provenance gather_subtree(const Lane&, uint64_t piece);
-  void send_piece(const Lane&, int reader, uint64_t piece, const Provenance&, size_t offset);
+  // In a tree, a rank is attentive while it is in a wave, and has no use for a piece before.
+  void send_piece(const Lane&, int reader, uint64_t piece, const Provenance&, size_t offset,
+                  bool urgent = false);
   // Returns the bytes that it worked on, or 0 if no piece can go up.
   size_t send_up(Lane&);
   bool can_come_down(const Lane&) const;
   // Whether the parent's pieces of a whole wave can wait where they are.
   bool holds_a_wave(const Lane&) const;
-  // Tells the other of a pair what has been released, if it may be waiting for that.
-  void credit_pair(Lane&);
   // What `step` returns for a piece.
   size_t work_on(Range range) const { return std::max<size_t>(range.count * wire_size_, 1); }
   bool has_spare_slot() const { return layout_.whole_slots > streamed_whole_slots(spec_); }

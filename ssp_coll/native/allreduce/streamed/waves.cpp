@@ -18,13 +18,6 @@ const std::byte* skip(const std::byte* value, size_t bytes) {
 
 }  // namespace
 
-WaveAllreduce::WaveAllreduce(Group& group, Identity identity, const Blueprint& blueprint)
-    : StreamedAllreduce(group, std::move(identity), blueprint) {
-  for (const Lane& lane : lanes_) {
-    outlets_.push_back({std::vector<Heard>(lane.pieces), lane.pieces, lane.pieces});
-  }
-}
-
 int WaveAllreduce::free_slot(int besides) const {
   for (int slot = kOthersSlot + 1; slot < static_cast<int>(layout_.whole_slots); ++slot) {
     if (slot != own_slot_ && slot != next_slot_ && slot != besides) return slot;
@@ -37,13 +30,7 @@ int WaveAllreduce::reserve_whole_slot() {
 }
 
 void WaveAllreduce::start_segments() {
-  // The result should hold whatever has arrived, and not just enough.
-  if (!call_.flush) engine_.catch_up();
-  for (Outlet& outlet : outlets_) {
-    outlet.delivered = 0;
-    if (call_.x) outlet.taken = 0;
-    if (!call_.x && !call_.flush) segment_taken();
-  }
+  start_outlets();
   activity_to_send_ = call_.activity;
   clock_to_send_ = call_.flush ? kForever : clock();
   if (!call_.x) {
@@ -59,7 +46,7 @@ void WaveAllreduce::start_segments() {
 
 void WaveAllreduce::on_segments_finished() {
   if (call_.flush) {
-    for (Outlet& outlet : outlets_) outlet.pieces.assign(outlet.pieces.size(), {});
+    forget_round();
     clock_to_send_ = level_ = 0;
     next_slot_ = -1;
   }
@@ -70,9 +57,8 @@ size_t WaveAllreduce::step(size_t segment) {
   Lane& lane = lanes_[segment];
   Outlet& outlet = outlets_[segment];
   if (flowing() && can_enter_wave()) enter_wave();
-  if (outlet.delivered < outlet.taken && can_deliver(outlet)) {
-    const Range range = range_of(lane, outlet.delivered);
-    return deliver_piece(lane, outlet, call_slot_ < 0 ? nullptr : in_slot(call_slot_, range), true);
+  if (outlet.delivered < outlet.taken && can_deliver(lane)) {
+    return deliver_awaited_piece(lane, call_slot_);
   }
   // A call reads a piece where it lies. That saves a copy, so the piece stays unless it is in the
   // way.
@@ -80,70 +66,13 @@ size_t WaveAllreduce::step(size_t segment) {
     return set_aside(lane, lane.released);
   }
   if (const size_t bytes = move_wave(lane)) return bytes;
-  return outlet.taken < lane.pieces ? take_piece(lane, outlet) : 0;
+  return outlet.taken < lane.pieces ? take_piece(lane, next_slot_, merging_) : 0;
 }
 
-size_t WaveAllreduce::take_piece(Lane& lane, Outlet& outlet) {
-  Heard& piece = outlet.pieces[outlet.taken];
-  const Range range = range_of(lane, outlet.taken);
-  const std::byte* x = call_.x + range.start * user_size_;
-  std::byte* next = in_slot(next_slot_, range);
-  std::byte* keep_in = nullptr;
-  const bool delivers = outlet.delivered == outlet.taken && can_deliver(outlet);
-  if (merging_) {
-    if (widens()) {
-      arithmetic_->take(at(layout_.workspace), x, range.count);
-      x = at(layout_.workspace);
-    }
-    fold(next, {next, x}, range.count);
-  } else if (call_.passed_slot < 0 && delivers && call_.out && !widens()) {
-    keep_in = next;
-  } else if (call_.passed_slot < 0) {
-    arithmetic_->take(next, x, range.count);
-    if (widens()) x = next;
-  }
-
-  if (++outlet.taken == lane.pieces) {
-    segment_taken();
-    if (taken()) wake_all_segments();
-  }
-  if (delivers) return deliver_piece(lane, outlet, x, false, keep_in);
-  if (call_slot_ < 0) {
-    // x is the caller's again before the result is due.
-    std::byte* others = in_slot(kOthersSlot, range);
-    fold(others, {piece.gathered ? others : nullptr, x}, range.count);
-    piece.gathered = true;
-  }
-  return work_on(range);
-}
-
-bool WaveAllreduce::can_deliver(const Outlet& outlet) const {
+bool WaveAllreduce::can_deliver(const Lane& lane) const {
   if (call_.flush) return level_ == kForever;
+  const Outlet& outlet = outlets_[lane.index];
   return outlet.pieces[outlet.delivered].provenance.clock >= needed_clock();
-}
-
-size_t WaveAllreduce::deliver_piece(Lane& lane, Outlet& outlet, const std::byte* own, bool waited,
-                                    std::byte* keep_in) {
-  Heard& piece = outlet.pieces[outlet.delivered];
-  const Range range = range_of(lane, outlet.delivered);
-  if (call_.out) {
-    operands_.clear();
-    if (own) operands_.push_back(own);
-    if (piece.gathered) operands_.push_back(in_slot(kOthersSlot, range));
-    if (piece.held) operands_.push_back(piece.held);
-    std::byte* out = call_.out + range.start * user_size_;
-    const uint32_t by = divisor(piece.provenance.contributors + (own != nullptr));
-    keep_in ? arithmetic_->take_and_deliver(keep_in, out, operands_, range.count, by)
-            : arithmetic_->deliver(out, operands_, range.count, by);
-  }
-  if (spec_.once) piece.gathered = false;
-  // With `latest` it has to stand.
-  if (piece.held && !spec_.once) set_aside(lane, outlet.delivered);
-  if (piece.held) release(lane, piece);
-  note_result(piece.provenance.activities | call_.activity, piece.provenance.clock,
-              waited && outlet.delivered == 0 ? piece.provenance.cause : rank_);
-  if (++outlet.delivered == lane.pieces) segment_finished();
-  return work_on(range);
 }
 
 bool WaveAllreduce::can_enter_wave() const {
@@ -167,7 +96,7 @@ size_t WaveAllreduce::move_wave(Lane& lane) {
   const bool all_sent = lane.tree.is_root() || lane.sent_up == lane.offered;
   if (bytes > 0 && all_sent && lane.come_down == lane.offered && --lanes_in_wave_ == 0) {
     level_ = wave_level_;
-    if (!is_pair_) own_slot_ = -1;
+    own_slot_ = -1;
     wake_all_segments();
   }
   return bytes;
@@ -250,40 +179,6 @@ void WaveAllreduce::fold_sides(const Lane& lane, uint64_t number, size_t first, 
   }
   std::byte* others = in_slot(kOthersSlot, range);
   if (after || parent) fold(others, {piece.gathered ? others : nullptr, after, parent}, count);
-}
-
-const std::byte* WaveAllreduce::fold(std::byte* target,
-                                     std::initializer_list<const std::byte*> terms, size_t count) {
-  operands_.clear();
-  std::copy_if(terms.begin(), terms.end(), std::back_inserter(operands_),
-               [](const std::byte* term) { return term != nullptr; });
-  if (operands_.empty()) return nullptr;
-  arithmetic_->combine(target, operands_, count);
-  return target;
-}
-
-// Moves a piece from where it arrived into kOthersSlot.
-size_t WaveAllreduce::set_aside(Lane& lane, uint64_t number) {
-  Heard& piece = outlets_[lane.index].pieces[number % lane.pieces];
-  const Range range = range_of(lane, number);
-  std::byte* others = in_slot(kOthersSlot, range);
-  if (piece.gathered || widens()) {
-    fold(others, {piece.gathered ? others : nullptr, piece.held}, range.count);
-  } else {
-    arithmetic_->take(others, piece.held, range.count);
-  }
-  piece.gathered = true;
-  release(lane, piece);
-  return work_on(range);
-}
-
-void WaveAllreduce::release(Lane& lane, Heard& piece) {
-  piece.held = nullptr;
-  const std::vector<Heard>& pieces = outlets_[lane.index].pieces;
-  while (lane.released < lane.come_down && !pieces[lane.released % lane.pieces].held) {
-    ++lane.released;
-  }
-  credit_pair(lane);
 }
 
 }  // namespace ssp
