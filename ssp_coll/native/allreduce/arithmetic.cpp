@@ -46,9 +46,8 @@ void HostArithmetic::take(void* slot, const void* x, size_t count) {
 }
 
 void HostArithmetic::combine(void* slot, const Operands& operands, size_t count) {
-  store_policy_.time_reading(count, [&] {
-    reduce({wire_, op_}, slot, operands.data(), operands.size(), count);
-  });
+  store_policy_.time_reading(
+      count, [&] { reduce({wire_, op_}, slot, operands.data(), operands.size(), count); });
 }
 
 void HostArithmetic::deliver(void* out, const Operands& operands, size_t count, uint32_t divisor) {
@@ -60,12 +59,12 @@ void HostArithmetic::deliver(void* out, const Operands& operands, size_t count, 
   });
 }
 
-void HostArithmetic::take_and_deliver(void* slot, void* out, const Operands& operands, size_t count,
-                                      uint32_t divisor) {
-  if (is_tiny_) return Arithmetic::take_and_deliver(slot, out, operands, count, divisor);
+void HostArithmetic::take_and_deliver(void* slot, const void* x, void* out,
+                                      const Operands& operands, size_t count, uint32_t divisor) {
+  if (is_tiny_) return Arithmetic::take_and_deliver(slot, x, out, operands, count, divisor);
   store_policy_.time_both(count, [&] {
     keep_and_reduce(store_policy_.way().slot,
-                    {wire_, op_, divisor, store_policy_.way().result_past_cache}, slot, out,
+                    {wire_, op_, divisor, store_policy_.way().result_past_cache}, slot, x, out,
                     operands.data(), operands.size(), count);
   });
 }

@@ -23,10 +23,10 @@ class Arithmetic {
   virtual void combine(void* slot, const Operands&, size_t count) = 0;
   // Any number of wire values into the caller's type.
   virtual void deliver(void* out, const Operands&, size_t count, uint32_t divisor) = 0;
-  // Both, where the first operand is the contribution and the two types are the same.
-  virtual void take_and_deliver(void* slot, void* out, const Operands& operands, size_t count,
-                                uint32_t divisor) {
-    take(slot, operands[0], count);
+  // Both, where the two types are the same.
+  virtual void take_and_deliver(void* slot, const void* x, void* out, const Operands& operands,
+                                size_t count, uint32_t divisor) {
+    take(slot, x, count);
     deliver(out, operands, count, divisor);
   }
 };
@@ -41,7 +41,7 @@ class HostArithmetic final : public Arithmetic {
   void take(void* slot, const void* x, size_t count) override;
   void combine(void* slot, const Operands&, size_t count) override;
   void deliver(void* out, const Operands&, size_t count, uint32_t divisor) override;
-  void take_and_deliver(void* slot, void* out, const Operands&, size_t count,
+  void take_and_deliver(void* slot, const void* x, void* out, const Operands&, size_t count,
                         uint32_t divisor) override;
 
  private:

@@ -12,6 +12,10 @@ constexpr size_t kPageBytes = 4096;
 // A deeper window saves wake-ups, which matter only while a copy is cheaper than one.
 constexpr size_t kDeepWindowBytes = 256 << 10;
 constexpr size_t kOutgrowsCacheBytes = 8 << 20;
+// A large NumPy array starts 16 bytes into a page. With slots at a page's start, each load would
+// share its low address bits with the store before it, and on Zen 3 take up to seven times as long.
+constexpr size_t kShiftBytes = kPageBytes / 2;
+constexpr size_t kShiftedBytes = 512 << 10;
 
 size_t aligned(size_t bytes, size_t to = kAlignment) {
   return (std::max<size_t>(bytes, 1) + to - 1) / to * to;
@@ -79,6 +83,7 @@ Layout::Layout(const Program& program, const Spec& spec, const std::set<int>& re
     parts.push_back(std::move(part));
   }
 
+  if (!on_gpu && count * element >= kShiftedBytes) inbox_bytes = kShiftBytes;
   for (const auto& [peer, inbox] : inbox_sizes) {
     inboxes[peer] = inbox_bytes;
     inbox_bytes += inbox;

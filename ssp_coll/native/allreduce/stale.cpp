@@ -337,7 +337,7 @@ size_t StaleAllreduce::run_task(Lane& lane) {
   } else if (task.kind == Task::Kind::take_and_deliver) {
     std::byte* slot = at(lane.pool.offset(lane.own_slot) + user_offset);
     if (std::byte* out = target_of(lane)) {
-      arithmetic_->take_and_deliver(slot, out + user_offset, operands_, count,
+      arithmetic_->take_and_deliver(slot, operands_[0], out + user_offset, operands_, count,
                                     divisor(task.value.contributors));
     } else {
       arithmetic_->take(slot, operands_[0], count);

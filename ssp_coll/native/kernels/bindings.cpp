@@ -48,7 +48,8 @@ void reduce_arrays(std::string_view isa_name, Dtype dtype, Op op, Out out,
   if (!kept) return kernels::reduce(isa, how, out.data(), pointers.data(), pointers.size(), count);
   if (kept->size() != out.size()) throw nb::value_error("the lengths differ");
   kernels::keep_and_reduce(isa, keep_past_cache ? Store::past_cache : Store::vector, how,
-                           kept->data(), out.data(), pointers.data(), pointers.size(), count);
+                           kept->data(), pointers[0], out.data(), pointers.data(), pointers.size(),
+                           count);
 }
 
 void convert_array(std::string_view isa_name, Dtype to, Out out, Dtype from, In in) {

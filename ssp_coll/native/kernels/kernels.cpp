@@ -151,15 +151,15 @@ void reduce(const Isa& isa, const Reduction& how, void* out, const void* const* 
   }
 }
 
-void keep_and_reduce(const Isa& isa, Store store, const Reduction& how, void* kept, void* out,
-                     const void* const* inputs, size_t input_count, size_t count) {
+void keep_and_reduce(const Isa& isa, Store store, const Reduction& how, void* kept, const void* in,
+                     void* out, const void* const* inputs, size_t input_count, size_t count) {
   const KeepingPass pass = how.dtype == Dtype::float32   ? isa.keep_and_add_floats
                            : how.dtype == Dtype::float64 ? isa.keep_and_add_doubles
                                                          : nullptr;
   const size_t size = size_of(how.dtype), line = kLineBytes / size;
   if (!pass || how.op != Op::sum || input_count != 2 || store == Store::string ||
       count < 3 * line) {
-    copy(store, how.dtype, kept, inputs[0], count);
+    copy(store, how.dtype, kept, in, count);
     return reduce(isa, how, out, inputs, input_count, count);
   }
 
@@ -172,10 +172,11 @@ void keep_and_reduce(const Isa& isa, Store store, const Reduction& how, void* ke
   const size_t body = (count - kept_head) / line * line, kept_end = (kept_head + body) * size;
   const Work work{isa, how, static_cast<char*>(out), inputs, input_count};
   auto* kept_bytes = static_cast<char*>(kept);
-  std::memcpy(kept_bytes, inputs[0], kept_head * size);
-  std::memcpy(kept_bytes + kept_end, work.input(0, kept_end), count * size - kept_end);
+  const auto* in_bytes = static_cast<const char*>(in);
+  std::memcpy(kept_bytes, in_bytes, kept_head * size);
+  std::memcpy(kept_bytes + kept_end, in_bytes + kept_end, count * size - kept_end);
   work.run(0, out_head, false);
-  pass(kept_bytes + kept_head * size, work.input(0, kept_head * size), work.out + out_head * size,
+  pass(kept_bytes + kept_head * size, in_bytes + kept_head * size, work.out + out_head * size,
        work.input(0, out_head * size), work.input(1, out_head * size), body, how.divisor,
        store == Store::past_cache, how.bypass_cache);
   work.run(out_head + body, count - out_head - body, false);
@@ -212,9 +213,9 @@ void copy(Store store, Dtype dtype, void* out, const void* in, size_t count) {
 #endif
 }
 
-void keep_and_reduce(Store store, const Reduction& how, void* kept, void* out,
+void keep_and_reduce(Store store, const Reduction& how, void* kept, const void* in, void* out,
                      const void* const* inputs, size_t input_count, size_t count) {
-  kernels::keep_and_reduce(kernels::fastest_isa(), store, how, kept, out, inputs, input_count,
+  kernels::keep_and_reduce(kernels::fastest_isa(), store, how, kept, in, out, inputs, input_count,
                            count);
 }
 

@@ -75,10 +75,10 @@ enum class Store : uint8_t {
 // The two arrays may not overlap.
 void copy(Store, Dtype, void* out, const void* in, size_t count);
 
-// Copies inputs[0] to `kept`, and then is `reduce`. A float sum of two inputs takes a single pass,
-// in which the four arrays move at once. `kept` overlaps none of the others.
-void keep_and_reduce(Store, const Reduction&, void* kept, void* out, const void* const* inputs,
-                     size_t input_count, size_t count);
+// Copies `in` to `kept`, and then is `reduce`. A float sum of two inputs takes a single pass,
+// in which all the arrays move at once. `kept` overlaps none of the others.
+void keep_and_reduce(Store, const Reduction&, void* kept, const void* in, void* out,
+                     const void* const* inputs, size_t input_count, size_t count);
 
 // Between a 16-bit float type and float32, either way. Rounds to nearest even.
 void convert(Dtype to, void* out, Dtype from, const void* in, size_t count);

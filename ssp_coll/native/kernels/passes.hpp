@@ -79,7 +79,7 @@ std::vector<const Isa*> usable_isas();
 // As in kernels.hpp, on a chosen instruction set.
 void reduce(const Isa&, const Reduction&, void* out, const void* const* inputs, size_t input_count,
             size_t count);
-void keep_and_reduce(const Isa&, Store, const Reduction&, void* kept, void* out,
+void keep_and_reduce(const Isa&, Store, const Reduction&, void* kept, const void* in, void* out,
                      const void* const* inputs, size_t input_count, size_t count);
 void convert(const Isa&, Dtype to, void* out, Dtype from, const void* in, size_t count);
 

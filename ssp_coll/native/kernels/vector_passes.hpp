@@ -285,6 +285,7 @@ struct KeepingLoop {
     for (size_t line = 0; line < scalars; line += Adding::kPerLine) {
       if (const size_t i = line + Adding::kAhead; __builtin_expect(i < scalars, true)) {
         __builtin_prefetch(in + i);
+        __builtin_prefetch(a + i);
         __builtin_prefetch(b + i);
         if constexpr (!kStreamKept) __builtin_prefetch(kept + i, 1);
       }

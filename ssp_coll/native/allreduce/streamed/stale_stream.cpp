@@ -79,7 +79,7 @@ size_t StaleStream::deliver_piece(Lane& lane, const std::byte* own, bool waited,
     if (piece.held) operands_.push_back(piece.held);
     std::byte* out = call_.out + range.start * user_size_;
     const uint32_t by = divisor(piece.provenance.contributors + (own != nullptr));
-    keep_in ? arithmetic_->take_and_deliver(keep_in, out, operands_, range.count, by)
+    keep_in ? arithmetic_->take_and_deliver(keep_in, own, out, operands_, range.count, by)
             : arithmetic_->deliver(out, operands_, range.count, by);
   }
   if (spec_.once) piece.gathered = false;

@@ -50,12 +50,16 @@ size_t StepAllreduce::step(size_t segment) {
 }
 
 size_t StepAllreduce::take_piece(Lane& lane) {
-  const Range range = range_of(lane, lane.offered++);
+  const Range range = range_of(lane, lane.offered);
   arithmetic_->take(in_slot(own_slot_, range), call_.x + range.start * user_size_, range.count);
-  if (lane.offered == end_of_step(lane)) segment_taken();
+  offer_piece(lane);
+  return work_on(range);
+}
+
+void StepAllreduce::offer_piece(Lane& lane) {
+  if (++lane.offered == end_of_step(lane)) segment_taken();
   // A leaf's piece can be read at once.
   if (flowing() && !lane.rings.up) send_up(lane);
-  return work_on(range);
 }
 
 // x has just been read, so it is nearer than its copy. On the host the result overwrites a piece
@@ -92,7 +96,7 @@ size_t StepAllreduce::come_down(Lane& lane) {
   // Only the first piece waits for whoever is late.
   if (piece % lane.pieces == 0) note_result(provenance.activities, kForever, provenance.cause);
   call_.contributors = provenance.contributors;
-  if (call_.out) deliver(range, provenance);
+  if (call_.out) deliver(lane, range, provenance);
   lane.released = ++lane.come_down;
   credit_pair(lane);
   return work_on(range);
@@ -107,7 +111,7 @@ void StepAllreduce::credit_pair(Lane& lane) {
   send_credit(lane.tree.parent, lane.index, lane.released);
 }
 
-void StepAllreduce::deliver(Range range, const Provenance& provenance) {
+void StepAllreduce::deliver(Lane& lane, Range range, const Provenance& provenance) {
   const bool others_still_call = call_.flush && (provenance.activities & kCalling);
   if (call_.flush && spec_.once) {
     std::byte* undelivered = in_slot(own_slot_, range);
@@ -115,8 +119,17 @@ void StepAllreduce::deliver(Range range, const Provenance& provenance) {
     if (others_still_call) arithmetic_->combine(undelivered, operands_, range.count);
   }
   if (others_still_call) return;
-  arithmetic_->deliver(call_.out + range.start * user_size_, operands_, range.count,
-                       divisor(provenance.contributors));
+  std::byte* out = call_.out + range.start * user_size_;
+  const uint32_t by = divisor(provenance.contributors);
+  const bool pays = is_pair_ && !widens() && (layout_.outgrows_cache || layout_.inboxes.empty());
+  const Range next = range_of(lane, lane.offered);
+  if (!pays || lane.offered == end_of_step(lane) || next.count != range.count) {
+    return arithmetic_->deliver(out, operands_, range.count, by);
+  }
+  // A core moves two streams to memory in little more time than one.
+  arithmetic_->take_and_deliver(in_slot(own_slot_, next), call_.x + next.start * user_size_, out,
+                                operands_, range.count, by);
+  offer_piece(lane);
 }
 
 uint64_t StepAllreduce::least_clock_heard() const {

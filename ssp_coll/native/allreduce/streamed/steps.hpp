@@ -23,10 +23,11 @@ class StepAllreduce final : public StreamedAllreduce {
 
   uint64_t end_of_step(const Lane& lane) const { return steps_ * lane.pieces; }
   size_t take_piece(Lane&);
+  void offer_piece(Lane&);
   size_t come_down(Lane&);
   // Tells the other of a pair what has been released, if it may be waiting for that.
   void credit_pair(Lane&);
-  void deliver(Range, const Provenance&);
+  void deliver(Lane&, Range, const Provenance&);
 
   uint64_t steps_ = 0;
   std::vector<uint64_t> finished_steps_;  // by lane
