@@ -28,6 +28,8 @@ bool is_refusal(int error) {
          error == EACCES || error == ENOMEM;
 }
 
+void cork(int socket, int on) { setsockopt(socket, IPPROTO_TCP, TCP_CORK, &on, sizeof on); }
+
 }  // namespace
 
 void SocketLink::attach(Descriptor socket) {
@@ -89,6 +91,9 @@ ssize_t SocketLink::send_next(size_t& offered) {
 
 void SocketLink::send() {
   if (!socket_) return;
+  // Or each sendfile would end in a short packet, and its notice would take another.
+  const bool corks = outbox_.has_file_to_send();
+  if (corks) cork(socket(), true);
   for (size_t moved = 0; !outbox_.empty() && moved < kTurnBytes;) {
     size_t offered = 0;
     const ssize_t sent = send_next(offered);
@@ -106,6 +111,7 @@ void SocketLink::send() {
     moved += sent;
     if (static_cast<size_t>(sent) < offered) break;
   }
+  if (corks) cork(socket(), false);
   if (wants_room_ == outbox_.empty()) {
     wants_room_ = !wants_room_;
     group_.poller.watch_for_room(socket(), peer_, wants_room_);

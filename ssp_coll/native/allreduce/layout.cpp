@@ -83,12 +83,14 @@ Layout::Layout(const Program& program, const Spec& spec, const std::set<int>& re
     parts.push_back(std::move(part));
   }
 
-  if (!on_gpu && count * element >= kShiftedBytes) inbox_bytes = kShiftBytes;
+  const bool shifted = !on_gpu && count * element >= kShiftedBytes;
+  if (shifted) inbox_bytes = kShiftBytes;
   for (const auto& [peer, inbox] : inbox_sizes) {
     inboxes[peer] = inbox_bytes;
     inbox_bytes += inbox;
   }
-  bytes = inbox_bytes;
+  // The kernel sends whole pages faster, and the peers' values are then in the mailboxes.
+  bytes = shifted && !inboxes.empty() ? aligned(inbox_bytes, kPageBytes) : inbox_bytes;
   whole_stride = aligned(count * element);
   if (piece) {
     place_streamed_slots(program, spec, on_gpu);
