@@ -7,9 +7,9 @@ import sys
 import time
 from itertools import product
 from statistics import mean, median
-from timeit import repeat
 
 import numpy as np
+from numpy.typing import NDArray
 from timed import open_collective, seconds_per_call
 
 import ssp_coll
@@ -17,10 +17,11 @@ from ssp_coll._plans import RankMap, choose_algorithm
 from ssp_coll._tools.simulator.report import align
 from ssp_coll._tools.simulator.timing import Machine, call_cost, simulate
 from ssp_coll._tools.simulator.traffic import Traffic, trace
-from ssp_coll._tools.simulator.waves import CACHED
 from ssp_coll.experiments import Straggler
 
 NBYTES = 64 << 10
+WAVE_BYTES = 4 << 20
+WAVE_PAUSE_FOR_EACH_RANK = 2e-3
 COMPUTE = 1e-3
 ITERATIONS = 300
 STRAGGLERS = ("random:0.1:10", "rotate:5", "fixed:1:3")
@@ -44,15 +45,33 @@ def sleep_overrun() -> float:
     return float(ssp_coll.weak_allreduce(mean(overruns), "overrun", op="mean"))
 
 
-def cached_share() -> float:
-    """An operand's time from the cache over its time from memory: simulator/waves.py has it."""
+def wave_costs(comm: ssp_coll.Communicator) -> list[tuple[str, float, float]]:
+    """Measured and counted: a stale call's processor time over a synchronous one's."""
+    x, out = np.ones((2, WAVE_BYTES // 4), np.float32)
+    names = [
+        ssp_coll.WeakAllreduce(f"s{s}", x.shape, x.dtype, staleness=s, delivery="once")
+        for s in (0, 2)
+    ]
 
-    def seconds_per_element(count: int) -> float:
-        a, b = np.ones((2, count), np.float32)
-        repeats = (1 << 26) // count
-        return min(repeat(lambda: np.add(a, b, out=a), number=repeats, repeat=3)) / (1 << 26)
+    def seconds(reduce: ssp_coll.WeakAllreduce) -> NDArray[np.float64]:
+        """Of the calling thread, and of all. The pauses leave time for each wave."""
+        comm.barrier()
+        began = np.array([time.thread_time(), time.process_time()])
+        for _ in range(20):
+            reduce(x, out)
+            time.sleep(comm.size * WAVE_PAUSE_FOR_EACH_RANK)
+        spent = np.array([time.thread_time(), time.process_time()]) - began
+        reduce.flush()
+        return np.asarray(ssp_coll.weak_allreduce(spent, "spent"))
 
-    return seconds_per_element(1 << 15) / seconds_per_element(1 << 25)
+    rounds = [[seconds(name) for name in names] for _ in range(9)]
+    caller, all_threads = np.median([stale / step[1] for step, stale in rounds], axis=0)
+    step, stale = (traffic(comm.size, WAVE_BYTES, stale) for stale in (False, True))
+    call, wave = (
+        float(each.max() / step.elements_folded.max())
+        for each in (stale.elements_folded, stale.elements_folded_in_wave)
+    )
+    return [("the call", caller, call), ("with its wave", all_threads, call + wave)]
 
 
 def calibrate(comm: ssp_coll.Communicator, overrun: float) -> Machine:
@@ -95,6 +114,11 @@ def main() -> int:
         worst = max(worst, abs(error))
         times = (f"{seconds * 1e3:.3f}" for seconds in (measured, simulated))
         rows.append([spec, str(staleness), *times, f"{error:+.1%}"])
+    waves = [[f"{WAVE_BYTES >> 20} MiB, s = 2 over s = 0", "measured", "simulated", "error"]]
+    for what, measured, simulated in wave_costs(comm):
+        error = simulated / measured - 1
+        worst = max(worst, -error)  # It may not flatter staleness. Caches help a few ranks.
+        waves.append([what, f"{measured:.2f}", f"{simulated:.2f}", f"{error:+.1%}"])
     comm.close()
     if comm.rank:
         return 0
@@ -104,7 +128,7 @@ def main() -> int:
         f"--reduce-gbyte {machine.fold_bandwidth / 1e9:.2f}"
     )
     print(align(rows))
-    print(f"A cached operand takes {cached_share():.2f} of the time; the model has {CACHED}.")
+    print(align(waves))
     load = os.getloadavg()[0]
     print(f"Worst error {worst:.1%}; the limit is {TOLERANCE:.0%}. Load average: {load:.1f}.")
     return int(worst > TOLERANCE)

@@ -84,6 +84,20 @@ def test_sums_that_leave_a_side_out_never_subtract(comm, name, delivery):
     np.testing.assert_allclose(total, expected, rtol=2e-3)
 
 
+@on_ranks(5, transports=("shm", "tcp"))
+@pytest.mark.parametrize("algorithm", ["shard", "halving_doubling"])
+def test_float_totals_are_whole_however_ranks_lag(comm, name, algorithm):
+    """Floats have a kernel of their own. Lagging ranks send empty pieces, and leave two unread."""
+    x, pauses = np.arange(3001, dtype=np.float32) * (comm.rank + 1), random.Random(comm.rank)
+    options = {"staleness": 3, "delivery": "once", "algorithm": algorithm}
+    total = np.zeros_like(x)
+    for _ in range(30 + comm.rank):
+        total += ssp_coll.weak_allreduce(x, name, **options)
+        time.sleep(pauses.choice([0, 0, 0.002]))
+    weight = sum((30 + rank) * (rank + 1) for rank in range(comm.size))
+    assert np.array_equal(total + ssp_coll.flush(name), np.arange(len(x)) * weight)
+
+
 @pytest.mark.cluster
 @on_ranks(2, transports=("shm", "tcp"))
 def test_two_gibibytes(comm, name):

@@ -131,6 +131,38 @@ def test_a_sum_that_keeps_its_first_input(dtype, seed):
         assert all((guard == GUARD).all() for _, guards in placed for guard in guards)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[2:4], ids=str)
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(seed=st.integers(0, 2**32))
+def test_sums_that_each_leave_one_input_out(dtype, seed):
+    rng = np.random.default_rng(seed)
+    count, sides = int(rng.integers(0, 400)), int(rng.choice([2, 3, 9, 66]))
+    values = [draw_values(rng, dtype, count) for _ in range(sides)]
+    given, wanted = rng.random((2, sides)) < 0.8
+    nothing = np.full(count, -0.0, dtype)
+    terms = [x if is_given else nothing for x, is_given in zip(values, given, strict=True)]
+    for isa in _kernels.isas():
+        inputs = [raw(place(x, int(rng.integers(32)))[0]) for x in values]
+        outs = [place(np.ones(count, dtype), 0) for _ in values]
+        done = _kernels.sum_all_but_each(
+            isa,
+            DTYPES.index(dtype),
+            [
+                raw(out) if is_wanted else None
+                for (out, _), is_wanted in zip(outs, wanted, strict=True)
+            ],
+            [x if is_given else None for x, is_given in zip(inputs, given, strict=True)],
+            count,
+            bool(rng.integers(2)),
+        )
+        assert 0 <= (count - done) * dtype.itemsize < 256
+        for side, (out, guards) in enumerate(outs):
+            before, after = sum(terms[:side], nothing), sum(terms[:side:-1], nothing)
+            written = done * wanted[side]
+            assert np.array_equal(raw(out[:written]), raw(with_one_nan(before + after)[:written]))
+            assert (out[written:] == 1).all() and all((guard == GUARD).all() for guard in guards)
+
+
 @every_isa
 @pytest.mark.parametrize("dtype", ["c8", "c16"])
 def test_complex_prod_and_mean_agree_with_numpy(isa, dtype):

@@ -35,6 +35,7 @@ def search(folder, model, *macros):
         ["waves.pml"],
         ["waves.pml", "WINDOW=2"],
         ["waves.pml", "DEPTH=2"],
+        ["waves.pml", "DEPTH=4"],
         ["pair.pml"],
         ["pair.pml", "MAILBOX"],
     ],

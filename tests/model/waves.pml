@@ -40,6 +40,7 @@ bool calling[RANKS];
 #define slowest min(clock[0], min(clock[1], clock[RANKS - 1]))
 #define in_wave (come_down < offered || (!is_root && sent < offered))
 #define wants_wave (!in_wave && clock[me] > level)
+#define has_room (released[me] == come_down || come_down - released[me] + PIECES <= DEPTH)
 #ifdef NO_ATTENTION
 #define attentive calling[me]
 #else
@@ -48,7 +49,7 @@ bool calling[RANKS];
 #ifdef NO_SETTING_ASIDE
 #define in_the_way false
 #else
-#define in_the_way (wants_wave || PIECES > DEPTH)
+#define in_the_way ((wants_wave && !has_room) || PIECES > DEPTH)
 #endif
 #define can_deliver \
   (calling[me] && (clock[me] == FOREVER -> level == FOREVER : heard[delivered] >= needed))
@@ -66,6 +67,14 @@ inline gather(ring, size, number) {
   ring.unread[number % size] = false;
   ring.bits[number % size] = 0;
   ring.clock[number % size] = 0
+}
+
+inline release() {
+  do
+  :: released[me] < come_down && !down[me].unread[released[me] % DEPTH] -> released[me]++
+  :: else -> break
+  od;
+  skip
 }
 
 inline note_level(least) {
@@ -102,7 +111,7 @@ end:
   :: d_step { !calling[me] && !stopped -> stopped = true }
 
   :: d_step {
-       attentive && wants_wave && released[me] == come_down && (is_root || acknowledged == sent) ->
+       attentive && wants_wave && has_room && (is_root || acknowledged == sent) ->
        own = unsent;
        unsent = 0;
        own_clock = clock[me];
@@ -126,7 +135,7 @@ end:
   :: d_step {
        attentive && released[me] < come_down && in_the_way ->
        gather(down[me], DEPTH, released[me]);
-       released[me]++
+       release()
      }
   :: d_step {
        attentive && is_root && come_down < offered &&
@@ -149,12 +158,13 @@ end:
 
   :: d_step {
        can_deliver ->
-       do
-       :: released[me] < come_down && released[me] % PIECES <= delivered ->
-          gather(down[me], DEPTH, released[me]);
-          released[me]++
-       :: else -> break
-       od;
+       for (peer : released[me] + 1 .. come_down) {
+         if
+         :: (peer - 1) % PIECES == delivered -> gather(down[me], DEPTH, (peer - 1))
+         :: else
+         fi
+       };
+       release();
        /* Of each peer, contributions 1 to c and no others, for a c within the bound. */
        for (peer : 0 .. RANKS - 1) {
          least = (others[delivered] & FIRST(peer, CALLS)) >> CALLS * peer;

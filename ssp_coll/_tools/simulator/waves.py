@@ -1,7 +1,6 @@
-"""The operands that one rank reads for a plan of trees, counted as native/allreduce/streamed does.
+"""The memory that one rank reads and writes for a plan of trees, as native/allreduce/streamed does.
 
-An operand that a fold reads from memory counts as one. A piece is folded in tiles, so a second
-reading comes from the cache, and counts for less.
+It is given in operands, of which a sum of two has two, for its three arrays.
 """
 
 from __future__ import annotations
@@ -12,8 +11,9 @@ from typing import NamedTuple
 from ssp_coll._plans import Segment
 from ssp_coll._plans.streaming import IN_FLIGHT_BYTES
 
-CACHED = 0.33
-"""`scripts/check-simulator` measures it."""
+_OPERANDS_PER_ARRAY = 2 / 3
+_COPY = 2
+_COPY_AND_SUM = 4
 
 
 class Work(NamedTuple):
@@ -25,22 +25,29 @@ class Work(NamedTuple):
 
 def count_operands(segments: Sequence[Segment], itemsize: int, *, stale: bool) -> Work:
     """`segments` are the program that the engine streams."""
-    count = sum(segment.count for segment in segments)
-    in_rings = count * itemsize <= IN_FLIGHT_BYTES
-    total = 0.0
+    fits_rings = sum(segment.count for segment in segments) * itemsize <= IN_FLIGHT_BYTES
+    in_call = in_wave = 0.0
     for segment in segments:
         children, parents = len(segment.nodes[-1].readers), len(segment.nodes) - 1
-        if stale:
-            total += segment.count * _in_wave(children, parents, in_rings)
+        is_pair = parents > 0 and len(segment.nodes[-1].inputs) == 2
+        operands = segment.count * _OPERANDS_PER_ARRAY
+        if stale or is_pair:
+            in_call += operands * _COPY_AND_SUM
         else:
-            total += segment.count * (1 + children + parents + 2 * CACHED * bool(children))
-    # A stale call copies x, and adds it to what the others have sent.
-    return Work(count * (2 + CACHED), total) if stale else Work(total, 0)
+            in_call += operands * _arrays_in_step(children, parents)
+        if stale:
+            in_wave += operands * _arrays_in_wave(children, parents, fits_rings)
+    return Work(in_call, in_wave)
 
 
-def _in_wave(children: int, parents: int, in_rings: bool) -> float:
+def _arrays_in_step(children: int, parents: int) -> int:
+    """x is copied and its subtree summed. What comes down is passed on, and copied out."""
+    return 2 * _COPY + (2 + children + _COPY * parents if children else 0)
+
+
+def _arrays_in_wave(children: int, parents: int, fits_rings: bool) -> int:
     if not children:
-        return 0 if in_rings else parents  # what cannot wait in its ring is set aside
-    up = (1 + children) * parents
-    down = 1 + children + parents
-    return up + down + CACHED * (5 * (children - 1) + parents)
+        return 0 if fits_rings else _COPY * parents  # what cannot wait in its ring is set aside
+    up = (2 + children) * parents
+    # Every side is read once, for a sum for each child and one that this rank keeps.
+    return up + (1 + children + parents) + (children + 1 + _COPY)

@@ -50,6 +50,16 @@ void HostArithmetic::combine(void* slot, const Operands& operands, size_t count)
       count, [&] { reduce({wire_, op_}, slot, operands.data(), operands.size(), count); });
 }
 
+size_t HostArithmetic::sum_all_but_each(void* const* slots, const Operands& operands,
+                                        size_t count) {
+  const Reduction how{wire_, op_, 1, store_policy_.way().slot == Store::past_cache};
+  size_t done = 0;
+  store_policy_.time_reading(count, [&] {
+    done = ssp::sum_all_but_each(how, slots, operands.data(), operands.size(), count);
+  });
+  return done;
+}
+
 void HostArithmetic::deliver(void* out, const Operands& operands, size_t count, uint32_t divisor) {
   if (operands.empty()) return fill_identity(user_, op_, out, count);
   if (wire_ != user_) return deliver_narrowed(out, operands, count, divisor);

@@ -21,6 +21,10 @@ class Arithmetic {
   virtual void take(void* slot, const void* x, size_t count) = 0;
   // One or more wire values into another.
   virtual void combine(void* slot, const Operands&, size_t count) = 0;
+  // As the kernel of that name, where it applies. Returns how many elements it has done.
+  virtual size_t sum_all_but_each(void* const* /*slots*/, const Operands&, size_t /*count*/) {
+    return 0;
+  }
   // Any number of wire values into the caller's type.
   virtual void deliver(void* out, const Operands&, size_t count, uint32_t divisor) = 0;
   // Both, where the two types are the same.
@@ -40,6 +44,7 @@ class HostArithmetic final : public Arithmetic {
   void begin_call(uint64_t number) override { store_policy_.enter(number); }
   void take(void* slot, const void* x, size_t count) override;
   void combine(void* slot, const Operands&, size_t count) override;
+  size_t sum_all_but_each(void* const* slots, const Operands&, size_t count) override;
   void deliver(void* out, const Operands&, size_t count, uint32_t divisor) override;
   void take_and_deliver(void* slot, const void* x, void* out, const Operands&, size_t count,
                         uint32_t divisor) override;

@@ -117,17 +117,20 @@ void Layout::place_streamed_slots(const Program& program, const Spec& spec, bool
   const size_t array_bytes = whole_stride, budget = streamed_budget(spec, array_bytes);
   whole_slots = streamed_whole_slots(spec);
   down_window = window;
-  // A child that can leave a whole wave in this rank's rings is spared a copy.
-  if (spec.staleness > 0 && !on_gpu && inboxes.empty() && array_bytes > 2 * spec.in_flight) {
+  // A child that can leave a whole wave in this rank's rings is spared a copy. With room for two,
+  // so is one that is ahead of the waves.
+  if (spec.staleness > 0 && !on_gpu && inboxes.empty()) {
     size_t longest = 0, rings = 0;
     for (const Segment& segment : program) {
       const OwnRings own(Tree(segment), spec, on_gpu);
       longest = std::max(longest, (segment.count + piece - 1) / piece);
       rings += own.up + own.down;
     }
-    const size_t deep_bytes = (rings * longest + 1) * parts[0].stride;
-    if (deep_bytes + (whole_slots + 1) * array_bytes + kPageBytes <= budget) {
-      down_window = std::max(window, longest);
+    for (size_t pieces = longest; pieces > 0 && pieces <= kMaxWavesKept * longest;
+         pieces += longest) {
+      const size_t deep_bytes = (rings * pieces + 1) * parts[0].stride;
+      if (deep_bytes + (whole_slots + 1) * array_bytes + 2 * kPageBytes > budget) break;
+      down_window = std::max(window, pieces);
     }
   }
   for (size_t index = 0; index < program.size(); ++index) {

@@ -9,6 +9,7 @@
 namespace ssp {
 
 inline constexpr size_t kMaxWindow = 4;
+inline constexpr size_t kMaxWavesKept = 2;  // by a parent, for a child that reads them in place
 // What the host works on at a time. A piece and its operands stay in the second-level cache.
 inline constexpr size_t kPieceBytes = 128 << 10;
 
@@ -33,7 +34,7 @@ struct Layout {
   bool outgrows_cache = false;  // a call's arrays and slots together, the last-level one
   size_t window = 0;            // values that an edge can have in flight; a power of two
   size_t piece = 0;             // elements in a value, if the array is streamed
-  size_t down_window = 0;       // then, the pieces in a ring for a child: `window`, or a whole wave
+  size_t down_window = 0;       // then, the pieces in a ring for a child: `window`, or whole waves
   std::vector<Part> parts;
   std::set<int> neighbours;
   std::map<int, size_t> inboxes;

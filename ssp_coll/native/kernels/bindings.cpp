@@ -52,6 +52,24 @@ void reduce_arrays(std::string_view isa_name, Dtype dtype, Op op, Out out,
                            count);
 }
 
+size_t sum_sides(std::string_view isa_name, Dtype dtype,
+                 const std::vector<std::optional<Out>>& outs,
+                 const std::vector<std::optional<In>>& inputs, size_t count, bool bypass_cache) {
+  auto address = [&](const auto& array) {
+    if (array && array->size() != count * size_of(dtype))
+      throw nb::value_error("the lengths differ");
+    return array ? array->data() : nullptr;
+  };
+  std::vector<void*> targets;
+  std::vector<const void*> sources;
+  for (size_t side = 0; side < inputs.size(); ++side) {
+    targets.push_back(address(outs.at(side)));
+    sources.push_back(address(inputs[side]));
+  }
+  return kernels::sum_all_but_each(isa_named(isa_name), {dtype, Op::sum, 1, bypass_cache},
+                                   targets.data(), sources.data(), sources.size(), count);
+}
+
 void convert_array(std::string_view isa_name, Dtype to, Out out, Dtype from, In in) {
   const size_t count = in.size() / size_of(from);
   if ((to == Dtype::float32 ? from : to) > Dtype::bfloat16 ||
@@ -98,6 +116,11 @@ void bind_kernels(nb::module_& parent) {
       },
       "isa"_a, "dtype"_a, "op"_a, "out"_a.noconvert(), "inputs"_a, "divisor"_a, "bypass_cache"_a,
       "kept"_a.noconvert() = nb::none(), "keep_past_cache"_a = false);
+  module.def("sum_all_but_each",
+             [](std::string_view isa, size_t dtype, const std::vector<std::optional<Out>>& outs,
+                const std::vector<std::optional<In>>& inputs, size_t count, bool bypass_cache) {
+               return sum_sides(isa, dtype_at(dtype), outs, inputs, count, bypass_cache);
+             });
   module.def("convert", [](std::string_view isa, size_t to, Out out, size_t from, In in) {
     convert_array(isa, dtype_at(to), out, dtype_at(from), in);
   });

@@ -183,6 +183,18 @@ void keep_and_reduce(const Isa& isa, Store store, const Reduction& how, void* ke
   fence_streamed_stores();
 }
 
+size_t sum_all_but_each(const Isa& isa, const Reduction& how, void* const* outs,
+                        const void* const* inputs, size_t input_count, size_t count) {
+  const SidesPass pass = how.dtype == Dtype::float32   ? isa.sum_float_sides
+                         : how.dtype == Dtype::float64 ? isa.sum_double_sides
+                                                       : nullptr;
+  const size_t block = kSidesBlockBytes / size_of(how.dtype);
+  if (!pass || how.op != Op::sum || input_count > kMaxSides || count < block) return 0;
+  pass(outs, inputs, input_count, count / block, how.bypass_cache);
+  fence_streamed_stores();
+  return count / block * block;
+}
+
 void convert(const Isa& isa, Dtype to, void* out, Dtype from, const void* in, size_t count) {
   const Pass pass = to == Dtype::float32 ? passes_for(isa, from).widen : passes_for(isa, to).narrow;
   pass(out, in, in, count, 1, false);
@@ -217,6 +229,11 @@ void keep_and_reduce(Store store, const Reduction& how, void* kept, const void* 
                      const void* const* inputs, size_t input_count, size_t count) {
   kernels::keep_and_reduce(kernels::fastest_isa(), store, how, kept, in, out, inputs, input_count,
                            count);
+}
+
+size_t sum_all_but_each(const Reduction& how, void* const* outs, const void* const* inputs,
+                        size_t input_count, size_t count) {
+  return kernels::sum_all_but_each(kernels::fastest_isa(), how, outs, inputs, input_count, count);
 }
 
 void convert(Dtype to, void* out, Dtype from, const void* in, size_t count) {

@@ -80,6 +80,12 @@ void copy(Store, Dtype, void* out, const void* in, size_t count);
 void keep_and_reduce(Store, const Reduction&, void* kept, const void* in, void* out,
                      const void* const* inputs, size_t input_count, size_t count);
 
+// outs[i] = the sum of all inputs but the i-th, with each input read once. A null input adds
+// nothing, and a null output is left out. Outputs start at a cache line, and the first stays in the
+// cache. Returns how many elements it has done: whole blocks of a float sum, and else none.
+size_t sum_all_but_each(const Reduction&, void* const* outs, const void* const* inputs,
+                        size_t input_count, size_t count);
+
 // Between a 16-bit float type and float32, either way. Rounds to nearest even.
 void convert(Dtype to, void* out, Dtype from, const void* in, size_t count);
 

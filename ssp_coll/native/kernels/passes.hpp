@@ -18,6 +18,12 @@ using Pass = void (*)(void* out, const void* a, const void* b, size_t scalars, u
 using KeepingPass = void (*)(void* kept, const void* in, void* out, const void* a, const void* b,
                              size_t scalars, uint32_t divisor, bool stream_kept, bool stream_out);
 
+// sum_all_but_each, for whole blocks and up to kMaxSides inputs.
+inline constexpr size_t kSidesBlockBytes = 4 * kLineBytes;
+inline constexpr size_t kMaxSides = 72;
+using SidesPass = void (*)(void* const* outs, const void* const* inputs, size_t input_count,
+                           size_t blocks, bool stream);
+
 // An accumulator has the element's type, except that it is float32 for 16-bit floats.
 struct Fold {
   Pass pair;    // element     = element     op element
@@ -65,6 +71,7 @@ struct Isa {
   Pass copy;                    // its scalars are bytes
   BlockCodec codecs[2][2];
   KeepingPass keep_and_add_floats, keep_and_add_doubles;
+  SidesPass sum_float_sides, sum_double_sides;
 
   const BlockCodec& codec(Compression compression, Dtype dtype) const {
     return codecs[compression == Compression::int8][dtype == Dtype::float64];
@@ -81,6 +88,8 @@ void reduce(const Isa&, const Reduction&, void* out, const void* const* inputs, 
             size_t count);
 void keep_and_reduce(const Isa&, Store, const Reduction&, void* kept, const void* in, void* out,
                      const void* const* inputs, size_t input_count, size_t count);
+size_t sum_all_but_each(const Isa&, const Reduction&, void* const* outs, const void* const* inputs,
+                        size_t input_count, size_t count);
 void convert(const Isa&, Dtype to, void* out, Dtype from, const void* in, size_t count);
 
 }  // namespace ssp::kernels

@@ -349,6 +349,7 @@ constexpr DtypePasses integer_passes() {
 }
 
 #include "ssp_coll/native/kernels/block_passes.hpp"
+#include "ssp_coll/native/kernels/sides_pass.hpp"
 
 // A constant: code that ran at load time might use instructions that the processor lacks.
 constexpr Isa describe_isa(const char* name) {
@@ -364,5 +365,7 @@ constexpr Isa describe_isa(const char* name) {
           {{Blocks<Bfloat16Codes<float>>::describe(), Blocks<Bfloat16Codes<double>>::describe()},
            {Blocks<Int8Codes<float>>::describe(), Blocks<Int8Codes<double>>::describe()}},
           KeepingLoop<float>::run,
-          KeepingLoop<double>::run};
+          KeepingLoop<double>::run,
+          SidesLoop<float>::run,
+          SidesLoop<double>::run};
 }

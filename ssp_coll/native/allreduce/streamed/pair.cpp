@@ -109,9 +109,8 @@ void PairAllreduce::admit_arrivals(Lane& lane) {
     Heard& piece = outlets_[lane.index].pieces[lane.come_down % lane.pieces];
     if (piece.provenance.clock == kForever) return;  // The arrival is of the next round.
     piece.provenance = inlet[lane.come_down].provenance;
-    piece.held = read(lane, inlet, lane.come_down++);
     if (!spec_.once) piece.gathered = false;
-    if (!piece.held) release(lane, piece);
+    hold(lane, piece, read(lane, inlet, lane.come_down++));
   }
 }
 

@@ -76,6 +76,7 @@ size_t StaleStream::deliver_piece(Lane& lane, const std::byte* own, bool waited,
     operands_.clear();
     if (own) operands_.push_back(own);
     if (piece.gathered) operands_.push_back(in_slot(kOthersSlot, range));
+    if (piece.held_before) operands_.push_back(piece.held_before);
     if (piece.held) operands_.push_back(piece.held);
     std::byte* out = call_.out + range.start * user_size_;
     const uint32_t by = divisor(piece.provenance.contributors + (own != nullptr));
@@ -85,7 +86,8 @@ size_t StaleStream::deliver_piece(Lane& lane, const std::byte* own, bool waited,
   if (spec_.once) piece.gathered = false;
   // With `latest` it has to stand.
   if (piece.held && !spec_.once) set_aside(lane, outlet.delivered);
-  if (piece.held) release(lane, piece);
+  piece.held = piece.held_before = nullptr;
+  release(lane);
   note_result(piece.provenance.activities | call_.activity, piece.provenance.clock,
               waited && outlet.delivered == 0 ? piece.provenance.cause : rank_);
   if (++outlet.delivered == lane.pieces) segment_finished();
@@ -106,21 +108,27 @@ size_t StaleStream::set_aside(Lane& lane, uint64_t number) {
   Heard& piece = outlets_[lane.index].pieces[number % lane.pieces];
   const Range range = range_of(lane, number);
   std::byte* others = in_slot(kOthersSlot, range);
-  if (piece.gathered || widens()) {
-    fold(others, {piece.gathered ? others : nullptr, piece.held}, range.count);
+  if (piece.gathered || piece.held_before || widens()) {
+    fold(others, {piece.gathered ? others : nullptr, piece.held_before, piece.held}, range.count);
   } else {
     arithmetic_->take(others, piece.held, range.count);
   }
   piece.gathered = true;
-  release(lane, piece);
+  piece.held = piece.held_before = nullptr;
+  release(lane);
   return work_on(range);
 }
 
-void StaleStream::release(Lane& lane, Heard& piece) {
-  piece.held = nullptr;
-  const std::vector<Heard>& pieces = outlets_[lane.index].pieces;
-  while (lane.released < lane.come_down && !pieces[lane.released % lane.pieces].held) {
-    ++lane.released;
+void StaleStream::hold(Lane& lane, Heard& piece, const std::byte* value) {
+  piece.held_before = spec_.once ? piece.held : nullptr;
+  piece.held = value;
+  release(lane);
+}
+
+void StaleStream::release(Lane& lane) {
+  for (; lane.released < lane.come_down; ++lane.released) {
+    const Heard& piece = outlets_[lane.index].pieces[lane.released % lane.pieces];
+    if (lane.released + lane.pieces < lane.come_down ? piece.held_before : piece.held) return;
   }
 }
 

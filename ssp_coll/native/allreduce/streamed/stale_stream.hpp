@@ -17,8 +17,9 @@ class StaleStream : public StreamedAllreduce {
   // What the other ranks have sent for one piece of the array.
   struct Heard {
     Provenance provenance = {0};
-    bool gathered = false;            // some of it is in kOthersSlot
-    const std::byte* held = nullptr;  // the newest, if that still lies where it arrived
+    bool gathered = false;                   // some of it is in kOthersSlot
+    const std::byte* held = nullptr;         // the newest, if that still lies where it arrived
+    const std::byte* held_before = nullptr;  // `once`: likewise, the one before it
   };
   // A lane's part in the results.
   struct Outlet {
@@ -40,9 +41,12 @@ class StaleStream : public StreamedAllreduce {
   size_t deliver_awaited_piece(Lane&, int slot);
   // Folds the terms that are not null. Returns `target`, or null if there are none.
   const std::byte* fold(std::byte* target, std::initializer_list<const std::byte*>, size_t count);
-  // Moves a piece from where it arrived into kOthersSlot.
+  // Notes where the value that has just come down lies, or with null that it is empty.
+  void hold(Lane&, Heard&, const std::byte* value);
+  // Moves what is held of a piece into kOthersSlot.
   size_t set_aside(Lane&, uint64_t piece);
-  void release(Lane&, Heard&);
+  // Counts the oldest arrivals as released, as far as they are not held.
+  void release(Lane&);
 
   std::vector<Outlet> outlets_;
 

@@ -20,7 +20,8 @@ StreamedAllreduce::StreamedAllreduce(Group& group, Identity identity, const Blue
       lane.inlets.push_back({child, std::vector<Value>(layout_.window)});
     }
     if (!tree.is_root()) {
-      lane.inlets.push_back({tree.parent, std::vector<Value>(std::max(layout_.window, pieces))});
+      lane.inlets.push_back(
+          {tree.parent, std::vector<Value>(std::max(layout_.window, kMaxWavesKept * pieces))});
     }
     for (int input : tree.subtree) lane.subtree.push_back(inlet_of.at(input));
     lanes_.push_back(std::move(lane));
@@ -59,7 +60,7 @@ void StreamedAllreduce::on_value(int peer, const ValueNotice& notice) {
       admit_value(peer, notice, 0)};
   if (peer != lane.tree.parent || is_pair_) return;
   lane.acknowledged = inlet->received;
-  lane.parent_keeps_wave = notice.header.spare;
+  lane.waves_kept = std::min<size_t>(notice.header.spare, kMaxWavesKept);
 }
 
 const std::byte* StreamedAllreduce::read(const Lane& lane, const Inlet& inlet,
@@ -98,15 +99,15 @@ StreamedAllreduce::Provenance StreamedAllreduce::gather_subtree(const Lane& lane
 
 void StreamedAllreduce::send_piece(const Lane& lane, int reader, uint64_t piece,
                                    const Provenance& provenance, size_t offset, bool urgent) {
-  ValueNotice notice{
-      {0, NoticeKind::data, provenance.activities, layout_.down_window > layout_.window},
-      lane.index,
-      provenance.contributors,
-      provenance.clock,
-      range_of(lane, piece).count,
-      provenance.cause,
-      0,
-      {}};
+  const uint16_t waves_kept = std::min(layout_.down_window / lane.pieces, kMaxWavesKept);
+  ValueNotice notice{{0, NoticeKind::data, provenance.activities, waves_kept},
+                     lane.index,
+                     provenance.contributors,
+                     provenance.clock,
+                     range_of(lane, piece).count,
+                     provenance.cause,
+                     0,
+                     {}};
   send_value(reader, notice, offset, 0, piece, urgent);
 }
 
@@ -116,10 +117,10 @@ bool StreamedAllreduce::children_have_sent(const Lane& lane, uint64_t piece) con
 }
 
 // What lies in shared host memory is read in place: a pair's whole slots, or a parent's deep ring.
-bool StreamedAllreduce::holds_a_wave(const Lane& lane) const {
+size_t StreamedAllreduce::waves_held(const Lane& lane) const {
   const int peer = lane.tree.parent;
-  return lane.pieces <= layout_.window || ((is_pair_ || lane.parent_keeps_wave) && !on_gpu() &&
-                                           shares_memory(peer) && !address(peer).on_gpu);
+  const bool in_place = !on_gpu() && shares_memory(peer) && !address(peer).on_gpu;
+  return std::max<size_t>(lane.pieces <= layout_.window, in_place ? is_pair_ + lane.waves_kept : 0);
 }
 
 bool StreamedAllreduce::has_credit(const Lane& lane) const {

@@ -6,8 +6,8 @@
 // credit for the ring that leads down, and a piece that comes down is the credit for the one that
 // leads up. Only a pair, whose pieces cross, sends credits of their own.
 //
-// A parent in shared memory may keep a whole wave for each child, which then releases it at
-// leisure.
+// A parent in shared memory may keep a whole wave or two for each child, which then releases them
+// at leisure.
 #pragma once
 
 #include "ssp_coll/native/allreduce/allreduce.hpp"
@@ -52,11 +52,11 @@ class StreamedAllreduce : public Allreduce {
     uint64_t offered = 0;            // this rank's own value exists
     uint64_t sent_up = 0;
     uint64_t come_down = 0;
-    uint64_t released = 0;           // the parent's value will not be read again
-    uint64_t acknowledged = 0;       // the parent will not read this rank's value again
-    uint64_t credited = 0;           // releases that the other of a pair has been told of
-    uint64_t wanted = 0;             // and those that it has asked for
-    bool parent_keeps_wave = false;  // as its notices say, in NoticeHeader::spare
+    uint64_t released = 0;      // the parent's value will not be read again
+    uint64_t acknowledged = 0;  // the parent will not read this rank's value again
+    uint64_t credited = 0;      // releases that the other of a pair has been told of
+    uint64_t wanted = 0;        // and those that it has asked for
+    size_t waves_kept = 0;      // by the parent, as its notices say, in NoticeHeader::spare
   };
   // Elements of the array.
   struct Range {
@@ -86,8 +86,9 @@ class StreamedAllreduce : public Allreduce {
   // Returns the bytes that it worked on, or 0 if no piece can go up.
   size_t send_up(Lane&);
   bool can_come_down(const Lane&) const;
-  // Whether the parent's pieces of a whole wave can wait where they are.
-  bool holds_a_wave(const Lane&) const;
+  // How many of the parent's whole waves can wait where they are.
+  size_t waves_held(const Lane&) const;
+  bool holds_a_wave(const Lane& lane) const { return waves_held(lane) > 0; }
   // What `step` returns for a piece.
   size_t work_on(Range range) const { return std::max<size_t>(range.count * wire_size_, 1); }
   bool has_spare_slot() const { return layout_.whole_slots > streamed_whole_slots(spec_); }

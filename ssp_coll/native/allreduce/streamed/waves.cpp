@@ -62,7 +62,8 @@ size_t WaveAllreduce::step(size_t segment) {
   }
   // A call reads a piece where it lies. That saves a copy, so the piece stays unless it is in the
   // way.
-  if (lane.released < lane.come_down && (wants_wave() || !holds_a_wave(lane))) {
+  if (lane.released < lane.come_down &&
+      (!holds_a_wave(lane) || (wants_wave() && !has_room(lane)))) {
     return set_aside(lane, lane.released);
   }
   if (const size_t bytes = move_wave(lane)) return bytes;
@@ -75,9 +76,15 @@ bool WaveAllreduce::can_deliver(const Lane& lane) const {
   return outlet.pieces[outlet.delivered].provenance.clock >= needed_clock();
 }
 
+// For the next wave, without a release.
+bool WaveAllreduce::has_room(const Lane& lane) const {
+  const size_t held = lane.come_down - lane.released;
+  return held == 0 || held + lane.pieces <= waves_held(lane) * lane.pieces;
+}
+
 bool WaveAllreduce::can_enter_wave() const {
-  return wants_wave() && std::all_of(lanes_.begin(), lanes_.end(), [](const Lane& lane) {
-           return lane.released == lane.come_down && lane.acknowledged == lane.sent_up;
+  return wants_wave() && std::all_of(lanes_.begin(), lanes_.end(), [&](const Lane& lane) {
+           return has_room(lane) && lane.acknowledged == lane.sent_up;
          });
 }
 
@@ -110,12 +117,11 @@ size_t WaveAllreduce::come_down(Lane& lane) {
   wave_level_ = std::min(wave_level_, piece.provenance.clock);
   if (!spec_.once) piece.gathered = false;
   if (lane.tree.children.empty()) {
-    if (!lane.tree.is_root()) piece.held = read(lane, lane.inlets.back(), number);
-    if (!piece.held) release(lane, piece);
+    hold(lane, piece, lane.tree.is_root() ? nullptr : read(lane, lane.inlets.back(), number));
     return 1;
   }
   serve_children(lane, number, piece);
-  release(lane, piece);
+  release(lane);
   return work_on(range_of(lane, number)) * lane.inlets.size();
 }
 
@@ -128,7 +134,7 @@ void WaveAllreduce::serve_children(Lane& lane, uint64_t number, Heard& piece) {
   const size_t tile =
       on_gpu() ? count
                : kLeastTileElements * (1 + kTileBytes / wire_size_ / children / kLeastTileElements);
-  for (size_t first = 0; first < count; first += tile) {
+  for (size_t first = sum_sides_at_once(lane, number, piece); first < count; first += tile) {
     fold_sides(lane, number, first, std::min(tile, count - first), piece);
   }
   piece.gathered |= piece.provenance.contributors > 0;
@@ -151,6 +157,23 @@ void WaveAllreduce::serve_children(Lane& lane, uint64_t number, Heard& piece) {
     send_piece(lane, lane.inlets[child].peer, number, provenances_[child],
                down_offset(lane, child, number));
   }
+}
+
+size_t WaveAllreduce::sum_sides_at_once(const Lane& lane, uint64_t number, const Heard& piece) {
+  if (piece.provenance.contributors == 0) return 0;
+  const Range range = range_of(lane, number);
+  std::byte* workspace = at(layout_.workspace);
+  operands_.assign(1, own_.contributors ? own_piece(range) : nullptr);
+  operands_.insert(operands_.end(), sides_.begin(), sides_.end());
+  targets_.assign(1, workspace);
+  for (size_t child = 0; child < lane.tree.children.size(); ++child) {
+    targets_.push_back(at(down_offset(lane, child, number)));
+  }
+  targets_.push_back(nullptr);  // the parent's
+  const size_t done = arithmetic_->sum_all_but_each(targets_.data(), operands_, range.count);
+  std::byte* others = in_slot(kOthersSlot, range);
+  if (done > 0) fold(others, {piece.gathered ? others : nullptr, workspace}, done);
+  return done;
 }
 
 // A pass forwards gives each child the sides before it, and one backwards adds those after it. That

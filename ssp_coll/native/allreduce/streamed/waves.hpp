@@ -28,11 +28,14 @@ class WaveAllreduce final : public StaleStream {
 
   int free_slot(int besides) const;
   bool wants_wave() const { return lanes_in_wave_ == 0 && taken() && clock_to_send_ > level_; }
+  bool has_room(const Lane&) const;
   bool can_enter_wave() const;
   void enter_wave();
   size_t move_wave(Lane&);
   size_t come_down(Lane&);
   void serve_children(Lane&, uint64_t piece, Heard&);
+  // Returns how many elements it has done.
+  size_t sum_sides_at_once(const Lane&, uint64_t piece, const Heard&);
   void fold_sides(const Lane&, uint64_t piece, size_t first, size_t count, const Heard&);
 
   int next_slot_ = -1;  // for the next wave: what has not been sent (`once`), or the newest
@@ -44,6 +47,7 @@ class WaveAllreduce final : public StaleStream {
   uint64_t wave_level_ = 0;  // as far as this wave has shown it
   size_t lanes_in_wave_ = 0;
   std::vector<const std::byte*> sides_;
+  std::vector<void*> targets_;
   std::vector<Provenance> provenances_;
 };
 
