@@ -295,7 +295,7 @@ class AllreduceCalls(Lasting):
     def _keep(self, x: Array) -> Array:
         if self._spare is None:
             self._spare = self.ledger.empty()
-        self._spare[...] = x
+        self.ledger.copy(x, self._spare)
         self._contribution = self._spare
         return self._spare
 

@@ -13,6 +13,8 @@ from ssp_coll._arrays.dtypes import storage_dtype
 from ssp_coll._arrays.views import Array
 from ssp_coll._elastic.epoch import Epoch
 
+_LARGE_BYTES = 64 << 10
+
 
 class ResultMark(NamedTuple):
     """How new a rank's newest result is. A flush's result has the next round, and clock 0."""
@@ -67,6 +69,14 @@ class Ledger:
                     self._owe(wide.copy())
         self.mark = mark  # type: ignore[assignment]
         self.torn = False
+
+    def copy(self, x: Array, to: Array) -> None:
+        """For a copy that only a loss will need."""
+        is_large = x.nbytes >= _LARGE_BYTES
+        if is_large and x.flags.carray and x.dtype == self._wide == self._storage:
+            self._accumulate(x, None, to)
+        else:
+            to[...] = x
 
     def pay(self, result: Array) -> None:
         """Adds what is owed to `result`."""

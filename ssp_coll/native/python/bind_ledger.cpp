@@ -1,5 +1,4 @@
 // What a job with min_size does with each result. NumPy would take longer, and warn of NaNs.
-#include <cstring>
 #include <optional>
 
 #include "ssp_coll/native/kernels/kernels.hpp"
@@ -12,6 +11,7 @@ namespace {
 using namespace nb::literals;
 
 constexpr size_t kQuickBytes = 64 << 10;
+constexpr size_t kUncachedBytes = 4 << 20;
 
 std::byte* bytes_of_array(nb::handle array, size_t bytes) {
   if (array.is_none()) return nullptr;
@@ -34,8 +34,16 @@ class Accumulator {
     std::optional<WithoutGil> released;
     if (bytes_ > kQuickBytes) released.emplace();
     const void* inputs[] = {sum, from};
-    if (sum) reduce(sum_, sum, inputs, 2, bytes_ / size_of(sum_.dtype));
-    if (copy) std::memcpy(copy, from, bytes_);
+    const size_t count = bytes_ / size_of(sum_.dtype);
+    // The copy is read only after a loss.
+    const Store store = bytes_ >= kUncachedBytes ? Store::past_cache : Store::vector;
+    if (sum && copy) {
+      keep_and_reduce(store, sum_, copy, from, sum, inputs, 2, count);
+    } else if (sum) {
+      reduce(sum_, sum, inputs, 2, count);
+    } else if (copy) {
+      ssp::copy(store, sum_.dtype, copy, from, count);
+    }
   }
 
  private:
