@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -67,15 +67,25 @@ class JobFolder:
         return self._read("state.json")
 
     def write_state(
-        self, status: str, epoch: int, alive: list[int], lost: list[dict[str, Any]]
+        self,
+        status: str,
+        epoch: int,
+        alive: list[int],
+        lost: list[dict[str, Any]],
+        voted_out: Iterable[tuple[int, str]] = (),
     ) -> None:
-        """Adds `lost` to the losses on record. A job that has finished stays so."""
+        """Adds `lost` and `voted_out` to those on record. A job that has finished stays so."""
         before = self.state() or {}
         if before.get("status") == "finished":
             return
         losses = {(each["rank"], each["pid"]): each for each in (*before.get("lost", ()), *lost)}
         state = {"status": status, "epoch": epoch, "alive": alive, "lost": list(losses.values())}
+        state["voted_out"] = sorted({*map(tuple, before.get("voted_out", ())), *voted_out})
         self._replace("state.json", state)
+
+    def has_gone_on_without(self, rank: int, token: str) -> bool:
+        """Whether a majority has voted that process out."""
+        return [rank, token] in (self.state() or {}).get("voted_out", ())
 
     def clear(self) -> None:
         """Removes what an earlier job has left."""

@@ -242,6 +242,7 @@ class AllreduceCalls(Lasting):
 
     def catch_up(self) -> Any:
         """What `LastingGroup.take_part` has brought."""
+        self.job.renew_lease()
         with self.lock:
             result, self._current = self._current, None
             if result is None:

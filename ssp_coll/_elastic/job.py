@@ -131,12 +131,24 @@ class LastingJob:
             raise UsageError("The communicator is closed", code="E104")
 
     def renew_lease(self) -> None:
-        """Raises if this rank was voted out while it was stopped: no survivor has its results."""
+        """Raises if this rank was voted out while it was stopped: no survivor has its results.
+
+        The survivors have then closed the epoch's sockets. The caller holds no name's lock.
+        """
         if (now := time.monotonic()) <= self.lease_ends:
             return
-        epoch = self.epoch
-        if self.membership.is_shut_out():
-            self.pause(after=epoch)
+        epoch, membership = self.epoch, self.membership
+        assert epoch
+        try:
+            epoch.root.driver.read_sockets()
+            epoch.root.check_job()
+        except SspError as error:
+            self._note_trouble(epoch.proposal, error)
+            with self._changed:
+                while self.epoch is epoch and not membership.over:
+                    self._changed.wait(SIGNAL_CHECK_SECONDS)
+        if membership.over and membership.is_shut_out():
+            self.check()
         self.lease_ends = now + _LEASE_SECONDS
 
     def outlast(self, epoch: Epoch | None, error: SspError) -> None:

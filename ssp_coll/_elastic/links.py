@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import socket
-import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -36,7 +35,6 @@ class Peer:
     """Both may have called. Each sends on its first link and reads them all."""
     heard: dict[str, Any] = field(default_factory=dict)
     told: dict[str, Any] = field(default_factory=dict)
-    owed_pong: float = 0.0
 
     def tell(self, state: Mapping[str, Any]) -> None:
         if news := {key: value for key, value in state.items() if self.told.get(key) != value}:
@@ -76,36 +74,30 @@ class Links:
         """The address at which each rank was last reached."""
         self._silent_since: dict[Process, float] = {}
         self._pinged_at = 0.0
-        self._served_at = time.monotonic()
         self._clock = AwakeClock()
         self._bell, self._ringer = socket.socketpair()
         self._ringer.setblocking(False)
 
     def ring(self) -> None:
-        """Ends a `sleep`, from any thread."""
+        """Ends the sleep of `turn`, from any thread."""
         with suppress(OSError):
             self._ringer.send(b".")
 
-    def sleep(self, wanted: Mapping[Process, RankContact], *, waits: bool) -> set[socket.socket]:
-        """Keeps a link to each of `wanted`, and returns what is readable after a tick at most."""
+    def turn(
+        self, wanted: Mapping[Process, RankContact], awaited: Collection[Process], timeout: float
+    ) -> tuple[list[tuple[Process, dict[str, Any]]], list[Loss]]:
+        """Sleeps briefly, and returns the news that came and the processes that were found lost.
+
+        It keeps a link to each of `wanted`. One of `awaited` may be silent for `timeout`.
+        """
         self._place_calls(wanted)
-        links = self._all_links()
+        links = [link for peer in self.peers.values() for link in peer.links]
         sockets = [self._bell, *self._listener.sockets(), *(link.sock for link in links)]
         sockets += [sock for call in self._calls.values() for sock in call.dialer.sockets()]
-        tick = _BUSY_TICK_SECONDS if self._calls or waits else _IDLE_TICK_SECONDS
+        tick = _BUSY_TICK_SECONDS if self._calls or awaited else _IDLE_TICK_SECONDS
         if any(call.is_cut_short() for call in self._calls.values()):
             tick = _REDIAL_SECONDS
-        return wait(sockets, links, tick)
-
-    def serve(
-        self, readable: set[socket.socket], awaited: Collection[Process], timeout: float
-    ) -> tuple[list[tuple[Process, dict[str, Any]]], list[Loss]]:
-        """The news, and who is lost. One of `awaited` may be silent for `timeout`."""
-        before, self._served_at = self._served_at, time.monotonic()
-        if _is_absence(self._served_at - before, timeout):
-            for peer in self.peers.values():
-                peer.owed_pong = self._clock.now()
-                peer.tell({"ping": peer.owed_pong})
+        readable = wait(sockets, links, tick)
         if self._bell in readable:
             self._bell.recv(4096)
         for link in self._listener.admit(readable):
@@ -113,18 +105,6 @@ class Links:
         losses = self._advance_calls(readable, timeout)
         news = self._read(readable)
         return news, losses + self._judge_silence(awaited, timeout)
-
-    def has_unread(self, timeout: float) -> bool:
-        """Whether `serve` may have news."""
-        sockets = [link.sock for link in self._all_links()]
-        return _is_absence(time.monotonic() - self._served_at, timeout) or bool(
-            wait(sockets, (), 0)
-        )
-
-    def has_heard(self, process: Process) -> bool:
-        """Whether it has spoken on a link that stands, and since this process's last absence."""
-        peer = self.peers.get(process) or Peer()
-        return "member_list" in peer.heard and peer.heard.get("pong", 0.0) >= peer.owed_pong
 
     def hang_up(self, process: Process) -> None:
         for link in self.peers.pop(process).links:
@@ -137,9 +117,6 @@ class Links:
             self.hang_up(process)
         self._bell.close()
         self._ringer.close()
-
-    def _all_links(self) -> list[MessageSocket]:
-        return [link for peer in self.peers.values() for link in peer.links]
 
     def _place_calls(self, wanted: Mapping[Process, RankContact]) -> None:
         for process in [p for p in self._calls if p in self.peers or p not in wanted]:
@@ -218,11 +195,6 @@ class Links:
             for process, since in self._silent_since.items()
             if now - since > timeout
         ]
-
-
-def _is_absence(seconds: float, timeout: float) -> bool:
-    """Whether a process that was stopped this long may have been voted out with no word to it."""
-    return seconds > max(timeout / 2, 2 * _IDLE_TICK_SECONDS)
 
 
 def _reach_seconds(timeout: float) -> float:

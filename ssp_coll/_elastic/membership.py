@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import os
 import secrets
-import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,13 +19,12 @@ from ssp_coll._bootstrap.job_folder import JobFolder
 from ssp_coll._bootstrap.messages import MessageSocket, describe_error, rebuild_error
 from ssp_coll._common.clock import AwakeClock
 from ssp_coll._common.wording import list_ranks
-from ssp_coll._elastic.links import Links, Loss
+from ssp_coll._elastic.links import Links
 from ssp_coll._elastic.member_list import Holder, MemberList, Process, RankContact, Standing
 from ssp_coll._errors import MismatchError, PeerLostError, SspError, UsageError
 
 _FINISHED = "finished"
 _RECOUNT_SECONDS = 1.0  # to find that ranks which were voted out have died since
-_HEARING_SECONDS = 0.0005
 _HOLDER = "holder "
 
 
@@ -79,8 +77,6 @@ class Membership:
         self._own_token = ""
         self._wary = False
         """Whether a process is out of reach, so that others may be too."""
-        self._in_touch = False
-        """Whether it has heard those that would tell it that it has been voted out."""
         self._clock = AwakeClock()
         self._outvoted_at: float | None = None
         self._unrecorded: list[dict[str, Any]] = []
@@ -149,10 +145,8 @@ class Membership:
             self._say()
 
     def is_shut_out(self) -> bool:
-        """Whether the job may have gone on without this process. It first hears what has come."""
+        """Whether the job may be going on without this process."""
         with self.changed:
-            while not self.over and (self._links.has_unread(self.timeout) or not self._in_touch):
-                self.changed.wait(_HEARING_SECONDS)
             return not (self.member_list.is_alive(self.me) and self.member_list.has_majority())
 
     def is_over_for_all(self) -> bool:
@@ -167,36 +161,31 @@ class Membership:
 
     def _run(self) -> None:
         try:
-            readable: set[socket.socket] = set()
-            awaited: list[Process] = []
             while True:
-                # In one step, so that `is_shut_out` finds news either unread or acted on.
                 with self.changed:
-                    self._take_in(*self._links.serve(readable, awaited, self.timeout))
                     self._decide()
                     self._tell()
                     if self.over:
                         return
                     wanted, awaited = self._whom_to_hear()
-                readable = self._links.sleep(wanted, waits=bool(awaited))
+                news, lost = self._links.turn(wanted, awaited, self.timeout)
+                with self.changed:
+                    for sender, fields in news:
+                        self._hear(sender, fields)
+                    for loss in lost if self._admitted and not self.over else ():
+                        self._wary |= loss.standing is Standing.OUT
+                        if loss.standing is Standing.DEAD and loss.process in self.leavers:
+                            self.member_list.strike(loss.process, Standing.LEFT, "it has left")
+                        else:
+                            self.member_list.strike(*loss)
+                    if not self._admitted:
+                        self._gone |= {loss.process for loss in lost}
         except Exception as error:
             with self.changed:
                 self._conclude(None, SspError(f"The membership thread failed: {error!r}"))
         finally:
             self._links.close()
             self._interrupt()
-
-    def _take_in(self, news: list[tuple[Process, dict[str, Any]]], lost: list[Loss]) -> None:
-        for sender, fields in news:
-            self._hear(sender, fields)
-        for loss in lost if self._admitted and not self.over else ():
-            self._wary |= loss.standing is Standing.OUT
-            if loss.standing is Standing.DEAD and loss.process in self.leavers:
-                self.member_list.strike(loss.process, Standing.LEFT, "it has left")
-            else:
-                self.member_list.strike(*loss)
-        if not self._admitted:
-            self._gone |= {loss.process for loss in lost}
 
     def _whom_to_hear(self) -> tuple[dict[Process, RankContact], list[Process]]:
         member_list = self.member_list
@@ -206,8 +195,7 @@ class Membership:
         else:
             leader = member_list.leader()
             wanted = awaited = others if leader == self.me or self._wary else [leader]
-            self._in_touch = all(map(self._links.has_heard, wanted))
-            if self._in_touch and not self._is_unsettled():
+            if not self._is_unsettled():
                 awaited = []
             elif leader == self.me:
                 wanted = others + member_list.having(Standing.OUT)
@@ -254,6 +242,7 @@ class Membership:
     def _decide(self) -> None:
         member_list = self.member_list
         self._read_contacts()
+        self._read_verdict()
         self._take_losses()
         if self.over:
             return
@@ -377,6 +366,14 @@ class Membership:
         if missing and self._folder:
             read_holders(self._folder, missing, self.member_list)
 
+    def _read_verdict(self) -> None:
+        """A process that wakes may find all that it knew dead, and the job in others' hands."""
+        member_list = self.member_list
+        if not (self._folder and member_list.losses and member_list.is_alive(self.me)):
+            return
+        if member_list.leader() == self.me and self._folder.has_gone_on_without(*self.me):
+            member_list.strike(self.me, Standing.OUT, "the job went on while it was away")
+
     def _take_losses(self) -> None:
         losses, self.member_list.losses = self.member_list.losses, {}
         for (rank, _), holder in losses.items():
@@ -399,9 +396,11 @@ class Membership:
     def _record(self, status: str) -> None:
         self._take_losses()
         alive = [rank for rank, _ in self.member_list.having(Standing.ALIVE)]
+        # A side that fails for want of a majority has no say.
+        voted_out = self.member_list.having(Standing.OUT) if status != "failed" else []
         if self._folder:
             with suppress(UsageError):  # The job does not depend on it.
-                self._folder.write_state(status, self._epoch, alive, self._unrecorded)
+                self._folder.write_state(status, self._epoch, alive, self._unrecorded, voted_out)
 
     def _conclude(self, outcome: Any, error: SspError | None) -> None:
         """An `outcome` holds for every rank."""

@@ -218,6 +218,7 @@ def close(comm):
 
 def test_it_keeps_a_name_of_a_peer_that_has_only_ended():
     with LastingJob(4, 2, timeout=5.0) as job:
+        job.run(count)
         job.submit(flush_all, ranks=[0])
         job.run(in_turn, call_new, flush_all, ranks=[1, 2, 3])
         job.values([0])

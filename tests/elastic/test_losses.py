@@ -1,5 +1,6 @@
 """Ranks die, leave and come back, and the totals keep the promises of docs/staying-alive.md."""
 
+import ctypes
 import os
 import random
 import signal
@@ -316,6 +317,30 @@ def test_a_rank_that_was_voted_out_finishes_no_call_when_it_wakes(woken, leader)
         job.signal(woken, signal.SIGCONT)
         assert job.outcomes([woken])[0].error.code == "E202"
         job.finish()
+
+
+def test_a_rank_that_wakes_among_the_dead_does_not_go_on_alone():
+    with LastingJob(4, 1, timeout=2.0) as job:
+        job.run(count)
+        job.signal(2, signal.SIGSTOP)
+        job.forget(2)
+        job.kill(0)  # Its successor has no link on which to tell rank 2.
+        assert job.run(count) == [2, 2]
+        job.finish()
+        job.signal(2, signal.SIGCONT)
+        assert job.attempt(count, ranks=[2])[0].error.code == "E202"
+
+
+def hold_the_gil_and_call(comm, seconds):
+    ctypes.PyDLL(None).usleep(int(1e6 * seconds[comm.rank]))
+    call_ahead(comm)
+
+
+def test_ranks_that_hold_the_gil_past_the_timeout_stay_while_nobody_waits():
+    with LastingJob(3, 1, timeout=1.0) as job:
+        job.run(call_ahead)
+        job.run(hold_the_gil_and_call, [0.8, 0, 2.5])
+        assert job.run(count) == [3] * 3
 
 
 def test_a_stopped_leader_and_a_stuck_rank_are_voted_out():

@@ -201,6 +201,10 @@ void bind_driver(nb::module_& module) {
       .def("set_timeout",
            locked(+[](Engine& engine, double seconds) { engine.fabric().set_timeout(seconds); }))
       .def("ended", locked(+[](Group& group) { return group.control().ended(); }))
+      .def("read_sockets", locked(+[](Engine& engine) {
+             engine.serve_events();
+             engine.catch_up();
+           }))
       .def("failure", locked(+[](Engine& engine) { return engine.control().failure(); }))
       .def("post", locked(+[](Group& group, Text topic, Text value) {
              group.control().post(topic, value);
