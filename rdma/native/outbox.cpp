@@ -41,7 +41,7 @@ bool Outbox::goes_from_file(const Frame& frame) const {
          frame.header.length >= kFileBytes && frame.source->file() >= 0;
 }
 
-bool Outbox::has_file_to_send() const { return uses_files_ && write_bytes_ >= kFileBytes; }
+bool Outbox::may_send_from_file() const { return uses_files_ && write_bytes_ >= kFileBytes; }
 
 std::optional<Outbox::FileRange> Outbox::next_in_file() const {
   if (!is_mid_data_frame() || sent_ < sizeof(FrameHeader)) return std::nullopt;

@@ -39,7 +39,7 @@ class Outbox {
 
   bool empty() const { return control_.empty() && data_.empty(); }
   bool has_control() const { return !control_.empty(); }
-  bool has_file_to_send() const;
+  bool may_send_from_file() const;
   size_t write_bytes() const { return write_bytes_; }
 
  private:

@@ -92,7 +92,7 @@ ssize_t SocketLink::send_next(size_t& offered) {
 void SocketLink::send() {
   if (!socket_) return;
   // Or each sendfile would end in a short packet, and its notice would take another.
-  const bool corks = outbox_.has_file_to_send();
+  const bool corks = outbox_.may_send_from_file();
   if (corks) cork(socket(), true);
   for (size_t moved = 0; !outbox_.empty() && moved < kTurnBytes;) {
     size_t offered = 0;

@@ -11,8 +11,8 @@ _DIRECT_NETWORK_RANKS = 8
 _DIRECT_BYTES = 256 << 10  # read or sent by one rank in one call
 _STALE_DIRECT_RANKS = 8
 _STAR_RANKS = 32
-# Above staleness 0 a rank inside a tree reads its inputs twice, and the centre of a star once.
-_STALE_STAR_RANKS = 64
+# A rank inside a tree moves a quarter more memory than the centre of a star, or half more if stale.
+_LARGE_STAR_RANKS = 64
 _LEAST_SLICE_BYTES = 4 << 10  # for a plan that cuts a slice for each rank
 
 
@@ -36,5 +36,5 @@ def choose_algorithm(
     too_fine = size > _STAR_RANKS and nbytes < size * _LEAST_SLICE_BYTES
     if shared_memory and 1 < hosts < size and not too_fine:
         return "hierarchical"
-    most = _STALE_STAR_RANKS if stale and nbytes > LARGE_BYTES else _STAR_RANKS
+    most = _LARGE_STAR_RANKS if streams and nbytes > LARGE_BYTES else _STAR_RANKS
     return "shard" if size <= most else "halving_doubling"

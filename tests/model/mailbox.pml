@@ -4,6 +4,7 @@
  * ONCE, contribution k is the bit k - 1, so a lost or doubled one shows. Between calls a rank may
  * compute for ever, and its engine then runs only when it is woken.
  *
+ * A value's notice carries the credit that is due, which with LARGE goes ahead of it.
  * Define NO_CREDITS or NO_WAKING to take that part of the protocol out.
  */
 #define CALLS 4
@@ -18,7 +19,7 @@
 #define has_unsent (sent_clock < clock[_pid])
 
 mtype = { value, credit };
-chan notices[2] = [2 * (CALLS + 1)] of { mtype, byte };
+chan notices[2] = [2 * (CALLS + 1)] of { mtype, byte, byte }; /* with a clock, and a credit */
 byte words[4 * WINDOW];
 byte clock[2];
 byte calls[2];
@@ -39,16 +40,21 @@ inline count_unread() {
 
 inline return_credit() {
   if
-  :: credited < released -> atomic { credited = released; notices[peer] ! credit, released }
+  :: credited < released -> atomic { notices[peer] ! credit, 0, released - credited; credited = released }
   :: else
   fi
+}
+
+inline take_credit() {
+  acknowledged = acknowledged + first;
+  first = 0
 }
 
 inline serve() {
   rung[_pid] = false;
   do
-  :: atomic { notices[_pid] ? value, heard -> received++ }
-  :: notices[_pid] ? credit, acknowledged
+  :: atomic { notices[_pid] ? value, heard, first -> received++; take_credit() }
+  :: atomic { notices[_pid] ? credit, _, first -> take_credit() }
   :: empty(notices[_pid]) -> break
   od;
 #ifdef ONCE
@@ -63,13 +69,16 @@ inline serve() {
 #else
   :: has_unsent && sent - acknowledged < WINDOW ->
 #endif
+#ifdef LARGE
      return_credit();
+#endif
      WORD(peer, sent, 0) = unsent;
      WORD(peer, sent, 1) = unsent;
      atomic {
        sent++;
        sent_clock = clock[_pid];
-       notices[peer] ! value, sent_clock;
+       notices[peer] ! value, sent_clock, released - credited;
+       credited = released;
 #ifndef NO_WAKING
        rung[peer] = rung[peer] || sent - acknowledged >= WINDOW;
 #endif

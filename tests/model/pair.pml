@@ -1,10 +1,10 @@
 /* Pieces between two ranks above staleness 0 (native/allreduce/streamed/pair.hpp), with `once`.
  *
- * The directions share nothing but the ranks' calls, so only the one from `sender` to `reader` is
- * here, and the sender runs as far ahead as it likes. Each call contributes one bit, so a lost or
- * doubled one shows. Either rank may stop calling at any point. Its engine then runs only while it
- * is attentive or has been woken. The reader reads the sender's slots in place, or with MAILBOX gets
- * copies through a ring of one piece.
+ * Only the direction from `sender` to `reader` is here, and the sender runs as far ahead as it
+ * likes. That leaves out the wait of the reader's flush for its own last pass. Each call contributes
+ * one bit, so a lost or doubled one shows. Either rank may stop calling at any point. Its engine
+ * then runs only while it is attentive or has been woken. The reader reads the sender's slots in
+ * place, or with MAILBOX gets copies through a ring of one piece.
  *
  * Define NO_CREDITS, NO_ASKING, NO_ATTENTION, ONE_SLOT, EARLY_FLUSH or NO_ROUNDS to break a rule.
  */

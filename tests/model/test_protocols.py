@@ -29,6 +29,7 @@ def search(folder, model, *macros):
     [
         ["mailbox.pml"],
         ["mailbox.pml", "ONCE"],
+        ["mailbox.pml", "ONCE", "LARGE"],
         ["lockstep.pml"],
         ["rounds.pml"],
         ["epochs.pml"],

@@ -32,7 +32,8 @@ bool calling[RANKS];
 #ifdef NO_CREDITS
 #define has_credit true
 #else
-#define has_credit (sent - acknowledged < WINDOW && sent - released[me] < DEPTH)
+#define has_credit \
+  (sent - acknowledged < WINDOW && (sent - released[me] < WINDOW || PIECES <= DEPTH))
 #endif
 
 #define needed (clock[me] > STALENESS -> clock[me] - STALENESS : 1)

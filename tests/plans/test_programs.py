@@ -132,7 +132,8 @@ def test_auto_keeps_one_clock_up_to_64_kib():
         ((0, 1) * 4, False, False, "shard"),
         (tuple(range(64)), True, True, "shard"),
         (tuple(range(65)), True, True, "halving_doubling"),
-        (tuple(range(64)), False, True, "halving_doubling"),
+        (tuple(range(64)), False, True, "shard"),
+        (tuple(range(65)), False, True, "halving_doubling"),
     ],
 )
 def test_auto_for_large_arrays(hosts, stale, shared_memory, expected):

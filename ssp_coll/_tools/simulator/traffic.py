@@ -75,12 +75,13 @@ def trace(
     size = rank_map.size
     in_flight = in_flight_bytes(algorithm, count * itemsize, stale=stale)
     one_way = needs_stale_program(size, stale=stale, streamed=in_flight > 0)
+    one_host = len(rank_map.ranks_by_host) == 1
     parts, tree_operands, first_node = [], [], 0
     for rank in range(size):
         segments = program(algorithm, rank, rank_map, count, stale=one_way)
         parts.append(_to_arrays(rank, segments, first_node))
         if algorithm in TREES:
-            tree_operands.append(count_operands(segments, itemsize, stale=stale))
+            tree_operands.append(count_operands(segments, itemsize, stale=stale, one_host=one_host))
         first_node += len(parts[-1].rank)
     plan = _Arrays(*map(np.concatenate, zip(*parts, strict=True)))
     del parts

@@ -17,10 +17,10 @@ namespace ssp {
 // calls may add kSetsThePace.
 enum Activity : uint8_t { kCalling = 1, kFlushing = 2, kFlushingAll = 4 };
 
-// Announces a node's value. As a credit, only `segment` and `extent` count. As a path, `extent`
+// Announces a node's value. As a credit, it has the arguments of `send_credit`. As a path, `extent`
 // says whether the sender reads the receiver's GPU memory in place.
 struct ValueNotice {
-  NoticeHeader header;  // flags are Activity
+  NoticeHeader header;  // flags are Activity; `spare` is the executor's own
   uint32_t segment = 0;
   uint32_t contributors = 0;  // a value with none has no payload
   uint64_t clock = 0;
@@ -136,6 +136,7 @@ class Allreduce : public Channel {
   // Sends elements [begin, notice.extent) of the value at `source`, the `turn`-th on its edge.
   // It fills in the notice's `is_inline` and whereabouts.
   void send_value(int reader, ValueNotice, size_t source, size_t begin, uint64_t turn, bool urgent);
+  // `released` is a total where pieces are streamed, and else the values since the last credit.
   // With `wanted`, it wakes the peer to release that many of this rank's values.
   void send_credit(int sender, uint32_t segment, uint64_t released, uint64_t wanted = 0);
   // Takes in elements [begin, notice.extent) of a value, and returns its offset for `value_from`.

@@ -1,6 +1,6 @@
 // Streams an array between two ranks above staleness 0. Neither forwards, so each piece leaves as
 // soon as it has been taken, and is read where it lies by the peer's next call that comes to it.
-// Ranks that keep within a call of each other then move no more data than at staleness 0.
+// With `once`, ranks that keep within a call of each other move no more data than at staleness 0.
 //
 // Pieces leave in *passes* over the array. A piece waits until the peer has released the one of the
 // pass before, and calls that come meanwhile merge into it. A sender that has to wait says so, and
