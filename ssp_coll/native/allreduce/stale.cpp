@@ -10,6 +10,7 @@ namespace {
 
 // In a notice's clock, which is then the last one before the flush.
 constexpr uint64_t kInFlush = uint64_t{1} << 63;
+constexpr size_t kTinyTaskBytes = 4 << 10;
 
 }  // namespace
 
@@ -118,10 +119,13 @@ void StaleAllreduce::take_credit(Lane& lane, int peer, uint64_t values) {
 
 size_t StaleAllreduce::step(size_t segment) {
   Lane& lane = lanes_[segment];
-  if (lane.task.kind == Task::Kind::none && !choose_task(lane)) return 0;
-  const size_t bytes = run_task(lane);
-  if (lane.task.done == lane.count) finish_task(lane);
-  return std::max<size_t>(bytes, 1);
+  // A tiny task takes less time than going back for the next. A mailbox bounds their number.
+  while (lane.task.kind != Task::Kind::none || choose_task(lane)) {
+    const size_t bytes = run_task(lane);
+    if (lane.task.done == lane.count) finish_task(lane);
+    if (bytes > kTinyTaskBytes) return bytes;
+  }
+  return 0;
 }
 
 bool StaleAllreduce::only_drains(const Lane& lane) const {
@@ -142,26 +146,25 @@ std::byte* StaleAllreduce::target_of(const Lane& lane) const {
 
 // Admits this round's arrivals, and releases the values that no node will read again.
 void StaleAllreduce::settle_inlets(Lane& lane) {
-  releasable_.clear();
   const uint64_t enough = spec_.staleness == 0 ? needed_clock() : kForever;
   for (Inlet& inlet : lane.inlets) {
     while (inlet.admitted < inlet.received && (inlet.newest.clock < enough || only_drains(lane))) {
       inlet.newest = inlet.mailbox[inlet.admitted++ % kMaxWindow];
     }
     const bool newest_stands = !spec_.once && inlet.newest.contributors > 0;
-    releasable_.push_back(inlet.admitted - newest_stands);
+    inlet.released = inlet.admitted - newest_stands;
   }
   if (spec_.once) {
     for (const Sink& sink : lane.sinks) {
       for (const Tap& tap : sink.taps) {
-        releasable_[tap.inlet] = std::min(releasable_[tap.inlet], tap.read);
+        uint64_t& released = lane.inlets[tap.inlet].released;
+        released = std::min(released, tap.read);
       }
     }
   }
-  if (releasable_[0] == lane.inlets[0].admitted) lane.pool.drop(lane.own_slot);
+  if (lane.inlets[0].released == lane.inlets[0].admitted) lane.pool.drop(lane.own_slot);
   for (size_t index = 1; index < lane.inlets.size(); ++index) {
     Inlet& inlet = lane.inlets[index];
-    inlet.released = releasable_[index];
     // Until the peer could be waiting for it, a credit rides along with the next value.
     if (inlet.received - inlet.credited == layout_.window) return_credit(lane, inlet);
   }
@@ -386,8 +389,9 @@ void StaleAllreduce::finish_task(Lane& lane) {
 void StaleAllreduce::admit_contribution(Lane& lane, int slot) {
   Inlet& own = lane.inlets[0];
   lane.own_slot = slot;
-  own.newest = {clock(), lane.pool.offset(slot), 1, call_.activity, rank_, clock()};
-  own.mailbox[own.admitted++ % kMaxWindow] = own.newest;
+  const Value value{clock(), lane.pool.offset(slot), 1, call_.activity, rank_, clock()};
+  own.newest = value;
+  own.mailbox[own.admitted++ % kMaxWindow] = value;
 }
 
 void StaleAllreduce::note_delivery(Lane& lane, const Value& result) {

@@ -125,7 +125,6 @@ class StaleAllreduce final : public Allreduce {
   static Inlet* find_inlet(Lane&, int peer);
 
   std::vector<Lane> lanes_;
-  std::vector<uint64_t> releasable_;
   size_t lanes_lacking_credit_ = 0;
 };
 
