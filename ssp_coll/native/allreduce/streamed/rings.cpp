@@ -6,6 +6,8 @@ namespace ssp {
 namespace {
 
 constexpr size_t kMaxPieceBytes = 512 << 10;
+// With its header and notice, it fits eight of the packets that TCP hands to a device.
+constexpr size_t kRunningPieceBytes = 504 << 10;
 constexpr size_t kMaxRingPieces = 4;
 // With many segments, a share of Spec::in_flight would be too small to be worth a message.
 constexpr size_t kMaxRoundTrips = 16;
@@ -28,7 +30,8 @@ RingShape::RingShape(const Program& program, const Spec& spec) {
   const size_t ring = holds_all ? longest : std::max(share, divide_up(longest, kMaxRoundTrips));
   window = holds_all ? 1 : 2;
   while (window < kMaxRingPieces && ring * element > window * kMaxPieceBytes) window *= 2;
-  piece = std::min(divide_up(ring, window), kMaxPieceBytes / element);
+  const size_t most = holds_all ? kMaxPieceBytes : kRunningPieceBytes;
+  piece = std::min(divide_up(ring, window), most / element);
   if (piece > kGrain) piece = divide_up(piece, kGrain) * kGrain;
 }
 
