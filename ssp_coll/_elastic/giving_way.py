@@ -7,6 +7,7 @@ That would be a deadlock, so it makes the call that they wait in, with nothing n
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ssp_coll import _engine
@@ -14,7 +15,7 @@ from ssp_coll._common.log import log
 from ssp_coll._elastic.allreduce import LastingAllreduce
 from ssp_coll._elastic.table import LastingTable
 from ssp_coll._runtime.blocked import read_note
-from ssp_coll._runtime.diagnosis import RankState, Survey, Wait, find_stuck_waits
+from ssp_coll._runtime.diagnosis import RankState, Survey, Wait, find_stuck_waits, stuck_behind
 from ssp_coll._runtime.meetings import FLUSH_ALL
 from ssp_coll._runtime.session import Session
 
@@ -49,7 +50,7 @@ class WayGiver:
                 self._asked, keeper.may_break_deadlocks = None, self._unstick(root, waits)
 
     def _unstick(self, root: Session, waits: list[Wait]) -> bool:
-        """False if this rank is stuck for good."""
+        """False if this rank will not give way."""
         driver = root.driver
         states = {root.rank: RankState(driver.positions(), waits, True)}
         for peer, (_, note, positions) in driver.reports().items():
@@ -58,7 +59,7 @@ class WayGiver:
         survey = Survey(states)
         stuck = {wait.rank for wait in find_stuck_waits(survey)}
         if root.rank not in stuck:
-            return True
+            return not self._sets_the_step(root, states)
         needs = [
             (survey.awaited(peer, wait).get(root.rank), wait.needs)
             for peer in stuck - {root.rank}
@@ -77,6 +78,14 @@ class WayGiver:
         if any(self._give_way(name) for key, name in names.items() if key and key in awaited):
             return True
         return "" in keys and any(map(self._attend_flush_all, [*self._job.groups.values()]))
+
+    def _sets_the_step(self, root: Session, states: dict[int, RankState]) -> bool:
+        """Replacements in a cycle would each count on another, so the most senior stands firm."""
+        firm = {rank: replace(state, all_threads_blocked=True) for rank, state in states.items()}
+        cycle = [wait.rank for wait in stuck_behind(find_stuck_waits(Survey(firm)), root.rank)]
+        holders = self._job.membership.member_list.holders
+        senior = min(cycle, key=lambda rank: holders[root.numbers[rank]].since, default=None)
+        return senior == root.rank
 
     def _attend_flush_all(self, group: LastingGroup) -> bool:
         """Peers have no name left to flush there, and wait for this rank to come."""

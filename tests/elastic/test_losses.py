@@ -191,6 +191,26 @@ def catch_up_count(comm):
     return ssp_coll.catch_up("count")
 
 
+def steps_from(comm, first):
+    calls = [ssp_coll.flush_all, lambda: count(comm), comm.barrier] * 3
+    return [call() for call in calls[first:]][-2]
+
+
+@pytest.mark.parametrize(("size", "replaced"), [(2, [0, 1]), (3, [1, 2]), (3, [2, 1, 0])])
+def test_a_replacement_falls_into_step_with_earlier_ones(size, replaced):
+    with LastingJob(size, 1, timeout=5.0) as job:
+        job.run(count)
+        for rank in replaced:
+            job.kill(rank)
+            job.run(count)
+            others = list(job.living)
+            job.replace(rank)
+            job.run(catch_up_count, ranks=[rank])
+            job.submit(steps_from, 2, ranks=others)
+            job.submit(steps_from, 3, ranks=[rank])
+            assert job.values() == [size] * size
+
+
 def test_latest_groups_and_builtins_go_on_among_the_living():
     with LastingJob(4, 2) as job:
         assert job.run(split) == [(0, 2), (0, 2), (1, 2), (1, 2)]
