@@ -2,7 +2,7 @@
 
 secret        the job's, unless SSP_SECRET gives it
 RANK.json     the contact of the process that holds the rank, or why its first one has exited
-state.json    who is alive and who was lost, for the launcher
+state.json    who is alive, who was lost and who was voted out
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ class JobFolder:
         """`status` (running, finished or failed), `epoch`, `alive` and `lost`, once it has begun.
 
         A loss has `rank`, `pid`, `host`, `reason`, `time`, `left` and `dead`. A rank that is not
-        known to be `dead` was voted out.
+        known to be `dead` was voted out. `voted_out` lists those that a majority went on without.
         """
         return self._read("state.json")
 

@@ -282,7 +282,7 @@ class Membership:
         peers = self._links.peers
         states = [peers[each].heard if each in peers else {} for each in alive if each != self.me]
         states.insert(alive.index(self.me), self._state)
-        if all(state.get("ended") for state in states):
+        if all(state.get("ended") for state in states) and self.member_list.has_majority():
             return self._conclude(_FINISHED, None)
         proposal = self.proposal
         if not proposal or proposal.token != self._own_token or proposal.members != alive:
@@ -398,7 +398,7 @@ class Membership:
         alive = [rank for rank, _ in self.member_list.having(Standing.ALIVE)]
         # A side that fails for want of a majority has no say.
         voted_out = self.member_list.having(Standing.OUT) if status != "failed" else []
-        if self._folder:
+        if self._folder and not self._folder.has_gone_on_without(*self.me):
             with suppress(UsageError):  # The job does not depend on it.
                 self._folder.write_state(status, self._epoch, alive, self._unrecorded, voted_out)
 

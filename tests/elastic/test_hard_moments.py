@@ -206,6 +206,27 @@ def test_after_a_partition_only_a_majority_goes_on(sides):
                 assert [outcome.value for outcome in outcomes[small:]] == [large] * large
 
 
+def close(comm):
+    comm.close()
+
+
+def test_a_rank_that_has_ended_and_is_cut_off_has_no_say():
+    with hosts(2, net="10.91.0.{}/24") as (one, other):
+        prefixes = [one.enter] + [other.enter] * 3
+        with LastingJob(4, 1, transport="tcp", timeout=2.0, prefixes=prefixes) as job:
+            job.run(count, delivery="once")
+            job.submit(close, ranks=[0])
+            job.forget(0)
+            assert job.run(count, delivery="once") == [3] * 3
+            one.ip("link set dev net down")
+            time.sleep(4)
+            assert job.run(count, delivery="once") == [3] * 3
+            assert isinstance(job.outcomes([0])[0].error, PeerLostError)
+            job.finish()
+            state = JobFolder(job.variables["SSP_JOB_DIR"]).state()
+            assert (state["status"], state["alive"]) == ("finished", [1, 2, 3])
+
+
 @on_ranks(2)
 def test_without_min_size_everyone_is_alive_and_nobody_can_leave(comm):
     assert (comm.alive, comm.rejoined) == ((0, 1), False)

@@ -326,7 +326,7 @@ void Allreduce::wake_segment(size_t segment) {
 }
 
 bool Allreduce::advance() {
-  // Even a step on no elements counts for something, so that every turn ends.
+  // A step on few elements still takes time, and many of them must not prolong a turn.
   constexpr size_t kStepOverheadBytes = 256;
   for (size_t worked = 0; awake_count_ > 0 && worked < kTurnBytes;) {
     const size_t segment = awake_[awake_first_];
