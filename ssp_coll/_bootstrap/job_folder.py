@@ -78,7 +78,10 @@ class JobFolder:
         before = self.state() or {}
         if before.get("status") == "finished":
             return
-        losses = {(each["rank"], each["pid"]): each for each in (*before.get("lost", ()), *lost)}
+        losses = {(each["rank"], each["pid"]): each for each in before.get("lost", ())}
+        for each in lost:  # A replacement knows only that its predecessor was replaced.
+            if (process := (each["rank"], each["pid"])) not in losses or each["dead"]:
+                losses[process] = each
         state = {"status": status, "epoch": epoch, "alive": alive, "lost": list(losses.values())}
         state["voted_out"] = sorted({*map(tuple, before.get("voted_out", ())), *voted_out})
         self._replace("state.json", state)
