@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING
 from ssp_coll import _engine
 from ssp_coll._common.log import log
 from ssp_coll._elastic.allreduce import LastingAllreduce
+from ssp_coll._elastic.member_list import Standing
 from ssp_coll._elastic.table import LastingTable
 from ssp_coll._runtime.blocked import read_note
 from ssp_coll._runtime.diagnosis import RankState, Survey, Wait, find_stuck_waits, stuck_behind
 from ssp_coll._runtime.meetings import FLUSH_ALL
 from ssp_coll._runtime.session import Session
+from ssp_coll._runtime.verdicts import deadlock_error
 
 if TYPE_CHECKING:
     from ssp_coll._elastic.group import LastingGroup
@@ -25,6 +27,11 @@ if TYPE_CHECKING:
 
 TICK_SECONDS = 0.05
 _MOST_CALLS = 16  # of one name after one catch-up; more would hide a real deadlock
+_MOST_FRUITLESS_LOOKS = 4  # A name may be busy for a moment.
+_DROP_OUT_FIX = (
+    "This replacement has dropped out, and the others go on. Start another, and have it skip the "
+    "calls that the others are past: `clock` tells where they are."
+)
 
 
 class WayGiver:
@@ -32,38 +39,51 @@ class WayGiver:
         self._job = job
         self._given: Counter[str] = Counter()
         self._asked: tuple[Session, int] | None = None
+        self._fruitless = 0
 
     def renew(self) -> None:
         self._given = Counter()
 
     def look(self, root: Session) -> None:
-        """Gives way if it must. If it cannot, it lets the ranks find their deadlock."""
+        """Gives way if it must. If it cannot, it drops out, and the others go on."""
         keeper, driver = self._job.keeper, root.driver
         blocked, waits = root.blocked_threads.program_waits()
         if not (blocked and waits):
-            self._asked, keeper.may_break_deadlocks = None, True
+            self._asked, self._fruitless, keeper.may_break_deadlocks = None, 0, True
         elif not self._asked or self._asked[0] is not root:
             self._asked = root, driver.query()
         else:
             answers = driver.reports()
             if all(answers.get(peer, (0,))[0] >= self._asked[1] for peer in root.peers):
-                self._asked, keeper.may_break_deadlocks = None, self._unstick(root, waits)
+                self._asked = None
+                self._act(root, waits)
 
-    def _unstick(self, root: Session, waits: list[Wait]) -> bool:
-        """False if this rank will not give way."""
-        driver = root.driver
+    def _act(self, root: Session, waits: list[Wait]) -> None:
+        job, driver = self._job, root.driver
         states = {root.rank: RankState(driver.positions(), waits, True)}
         for peer, (_, note, positions) in driver.reports().items():
             all_blocked, theirs = read_note(note)
             states[peer] = RankState(positions, theirs, all_blocked)
         survey = Survey(states)
-        stuck = {wait.rank for wait in find_stuck_waits(survey)}
-        if root.rank not in stuck:
-            return not self._sets_the_step(root, states)
+        stuck_waits = find_stuck_waits(survey)
+        stuck = {wait.rank for wait in stuck_waits}
+        is_stuck = root.rank in stuck
+        job.keeper.may_break_deadlocks = is_stuck or not self._sets_the_step(root, states)
+        if not is_stuck or self._unstick(survey, root.rank, stuck):
+            self._fruitless = 0
+        elif self._fruitless < _MOST_FRUITLESS_LOOKS:
+            self._fruitless += 1
+        else:
+            error = deadlock_error(root, stuck_waits, _DROP_OUT_FIX)
+            reason = f"it could not fall into step. {error.message}"
+            job.membership.resign(Standing.DEAD, reason, error)
+
+    def _unstick(self, survey: Survey, rank: int, stuck: set[int]) -> bool:
+        """Returns whether it has done anything that may help."""
         needs = [
-            (survey.awaited(peer, wait).get(root.rank), wait.needs)
-            for peer in stuck - {root.rank}
-            for wait in states[peer].waits
+            (survey.awaited(peer, wait).get(rank), wait.needs)
+            for peer in stuck - {rank}
+            for wait in survey.states[peer].waits
         ]
         keys = [key for key, _ in needs]
         held = [name for group in [*self._job.groups.values()] for name in [*group.names.values()]]

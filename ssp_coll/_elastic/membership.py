@@ -131,11 +131,12 @@ class Membership:
         with self.changed:
             self._say(ended=True)
 
-    def resign(self, standing: Standing, reason: str) -> None:
+    def resign(self, standing: Standing, reason: str, error: SspError | None = None) -> None:
+        """The job goes on without this process, whose calls raise `error`."""
         with self.changed:
             if not self.over:
                 self.member_list.strike(self.me, standing, reason)
-            self._conclude(None, None)
+            self._conclude(None, error)
             self._say()
 
     def fail(self, error: SspError) -> None:

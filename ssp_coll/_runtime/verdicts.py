@@ -52,8 +52,11 @@ def _read_waits(text: str) -> list[StuckWait]:
 
 
 def raise_if_stuck(session: Session, serial: int, stuck: Sequence[StuckWait]) -> None:
-    if not any((wait.rank, wait.serial) == (session.rank, serial) for wait in stuck):
-        return
+    if any((wait.rank, wait.serial) == (session.rank, serial) for wait in stuck):
+        raise session.fatal(deadlock_error(session, stuck)) from None
+
+
+def deadlock_error(session: Session, stuck: Sequence[StuckWait], fix: str = "") -> DeadlockError:
     waits = stuck_behind(stuck, session.rank)
     ranks = session.numbers_of({wait.rank for wait in waits})
     steps = [
@@ -63,9 +66,9 @@ def raise_if_stuck(session: Session, serial: int, stuck: Sequence[StuckWait]) ->
     ]
     if (more := len(steps) - _MOST_STEPS_SHOWN) > 0:
         steps[_MOST_STEPS_SHOWN:] = [f"and {more} more"]
-    fix = _FLUSH_FIX if any(wait.wants_flush for wait in waits) else ""
-    error = DeadlockError(f"Deadlock: {'; '.join(steps)}", ranks=ranks, fix=fix)
-    raise session.fatal(error) from None
+    if not fix and any(wait.wants_flush for wait in waits):
+        fix = _FLUSH_FIX
+    return DeadlockError(f"Deadlock: {'; '.join(steps)}", ranks=ranks, fix=fix)
 
 
 def share_timeout(session: Session, error: CollectiveTimeout) -> SspError:

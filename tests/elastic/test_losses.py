@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import ssp_coll
-from ssp_coll import PeerLostError
+from ssp_coll import DeadlockError, PeerLostError
+from ssp_coll._bootstrap.job_folder import JobFolder
 from ssp_coll._plans import ALGORITHMS
 from support.lasting import LastingJob
 from support.usage import descriptor_count
@@ -209,6 +210,23 @@ def test_a_replacement_falls_into_step_with_earlier_ones(size, replaced):
             job.submit(steps_from, 2, ranks=others)
             job.submit(steps_from, 3, ranks=[rank])
             assert job.values() == [size] * size
+        lost = JobFolder(job.variables["SSP_JOB_DIR"]).state()["lost"]
+        assert [(each["rank"], each["dead"]) for each in lost] == [(r, True) for r in replaced]
+
+
+def test_a_replacement_that_cannot_fall_into_step_drops_out_alone():
+    with LastingJob(3, 2, timeout=10.0) as job:
+        job.run(count)
+        job.kill(2)
+        job.run(count)
+        job.replace(2)
+        job.run(catch_up_count, ranks=[2])
+        job.submit(steps_from, 3, ranks=[0, 1])
+        [outcome] = job.attempt(steps_from, 2, ranks=[2])
+        assert isinstance(outcome.error, DeadlockError), outcome
+        job.forget(2)
+        assert job.values() == [2, 2]
+        assert "could not fall into step" in job.warnings[0][-1]
 
 
 def test_latest_groups_and_builtins_go_on_among_the_living():
