@@ -182,9 +182,11 @@ class AllreduceCalls(Lasting):
         with self.group.turn_of(self):
             return self.begin_flush()
 
-    def begin_flush(self, *, in_flush_all: bool = False) -> Operation:
+    def begin_flush(self, *, in_flush_all: bool = False, gives_way: bool = False) -> Operation:
         """The caller has the name's turn."""
-        operation = Operation(self.ledger.empty(), flush=True, kind=self.form)
+        operation = Operation(
+            self.ledger.empty(), flush=True, own=not gives_way, gives_way=gives_way, kind=self.form
+        )
         self.pending, self._fast = operation, None
         self.due |= in_flush_all
         self.flushed_at.append((self.round, next(self.group.steps)))
@@ -356,7 +358,7 @@ class AllreduceCalls(Lasting):
         """Enters the engine's result."""
         ledger, operation.request = self.ledger, None
         if operation.flush:
-            ledger.enter(operation.target, (self.round + 1, self._number, 0))
+            ledger.enter(operation.target, (self.round + 1, self._number, 0), given=operation.own)
             return self._finish(operation)
         # Ranks that drain let a call finish before the staleness bound would.
         early = self.job.draining and ledger.once and not ledger.lockstep

@@ -97,6 +97,11 @@ class WayGiver:
             return self._learn_names()
         if any(self._give_way(name) for key, name in names.items() if key and key in awaited):
             return True
+        # A replacement that has joined one name after its flush is past that of the others too.
+        if any(name.doubt for name in names.values()):
+            flushed = _flushes_held_up(survey, rank, stuck) & names.keys()
+            if sum(self._give_way(names[key], flush=True) for key in flushed):
+                return True
         return "" in keys and any(map(self._attend_flush_all, [*self._job.groups.values()]))
 
     def _sets_the_step(self, root: Session, states: dict[int, RankState]) -> bool:
@@ -129,7 +134,7 @@ class WayGiver:
         self._job.ask_for_change(self._job.epoch)
         return True
 
-    def _give_way(self, name: LastingAllreduce) -> bool:
+    def _give_way(self, name: LastingAllreduce, *, flush: bool = False) -> bool:
         if self._given[_key(name)] >= _MOST_CALLS or not name.lock.acquire(blocking=False):
             return False
         try:
@@ -137,10 +142,23 @@ class WayGiver:
                 return False
             log.info("rank %d gives way in %r", self._job.rank, name.name)
             self._given[_key(name)] += 1
-            name.give_way()
+            if flush:
+                name.begin_flush(gives_way=True)
+            else:
+                name.give_way()
             return True
         finally:
             name.lock.release()
+
+
+def _flushes_held_up(survey: Survey, rank: int, stuck: set[int]) -> set[str]:
+    return {
+        key
+        for peer in stuck - {rank}
+        for wait in survey.states[peer].waits
+        for key, round, clock, _ in wait.needs
+        if clock == _engine.FOREVER and survey.states[rank].holds_up(key, (round, clock))
+    }
 
 
 def _key(name: LastingAllreduce) -> str:

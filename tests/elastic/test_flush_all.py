@@ -395,3 +395,30 @@ def catch_up_stale(comm):
     terms = {"staleness": 1, "delivery": "once"}
     held["stale"] = ssp_coll.WeakAllreduce("stale", (), "int64", **terms)
     return held["stale"].catch_up()
+
+
+def catch_up_both(comm):
+    return catch_up_stale(comm) + ssp_coll.catch_up("new")
+
+
+def round_of_both(comm):
+    total = call_stale(comm) + call_stale(comm) + call_new(comm)
+    return total + sum(flush_all(comm).values())
+
+
+def test_a_replacement_that_joins_between_two_names_of_it_flushes_the_second():
+    with LastingJob(3, 2, timeout=10.0) as job:
+        totals = job.run(round_of_both)
+        job.kill(2)
+        job.run(call_new)
+        job.replace(2)
+        job.submit(flush_all, ranks=[0])
+        totals[1] += job.run(flush_stale, ranks=[1])[0] + job.run(call_new, ranks=[1])[0]
+        [caught_up] = job.run(catch_up_both, ranks=[2])
+        job.submit(flush_new, ranks=[1])
+        job.submit(round_of_both)
+        totals[1] += job.values([1])[0] + 10
+        job.values([0])
+        rounds = job.values()
+        assert rounds[0] == rounds[1] == 3 * (2 + 5)
+        assert caught_up + rounds[2] == totals[1] + rounds[1] == 21 + 15 + 21
