@@ -97,8 +97,7 @@ class WayGiver:
             return self._learn_names()
         if any(self._give_way(name) for key, name in names.items() if key and key in awaited):
             return True
-        # A replacement that has joined one name after its flush is past that of the others too.
-        if any(name.doubt for name in names.values()):
+        if any(map(_waits_in_next_round, names.values())):
             flushed = _flushes_held_up(survey, rank, stuck) & names.keys()
             if sum(self._give_way(names[key], flush=True) for key in flushed):
                 return True
@@ -107,9 +106,12 @@ class WayGiver:
     def _sets_the_step(self, root: Session, states: dict[int, RankState]) -> bool:
         """Replacements in a cycle would each count on another, so the most senior stands firm."""
         firm = {rank: replace(state, all_threads_blocked=True) for rank, state in states.items()}
-        cycle = [wait.rank for wait in stuck_behind(find_stuck_waits(Survey(firm)), root.rank)]
+        survey = Survey(firm)
+        cycle = {wait.rank for wait in stuck_behind(find_stuck_waits(survey), root.rank)}
+        # A more senior rank that they wait for may still be on its way.
+        awaited = {p for r in cycle for wait in states[r].waits for p in survey.awaited(r, wait)}
         holders = self._job.membership.member_list.holders
-        senior = min(cycle, key=lambda rank: holders[root.numbers[rank]].since, default=None)
+        senior = min(awaited, key=lambda rank: holders[root.numbers[rank]].since, default=None)
         return senior == root.rank
 
     def _attend_flush_all(self, group: LastingGroup) -> bool:
@@ -149,6 +151,11 @@ class WayGiver:
             return True
         finally:
             name.lock.release()
+
+
+def _waits_in_next_round(name: LastingAllreduce) -> bool:
+    """A replacement that does is past the flushes which its peers have yet to finish."""
+    return bool(name.doubt and (pending := name.pending) and pending.own and not pending.flush)
 
 
 def _flushes_held_up(survey: Survey, rank: int, stuck: set[int]) -> set[str]:

@@ -422,3 +422,17 @@ def test_a_replacement_that_joins_between_two_names_of_it_flushes_the_second():
         rounds = job.values()
         assert rounds[0] == rounds[1] == 3 * (2 + 5)
         assert caught_up + rounds[2] == totals[1] + rounds[1] == 21 + 15 + 21
+
+
+@pytest.mark.parametrize("first_step", [flush_stale, barrier])
+def test_a_replacement_that_has_not_begun_a_round_joins_no_flush_unasked(first_step):
+    with LastingJob(3, 2, timeout=10.0) as job:
+        job.run(round_of_both)
+        job.kill(2)
+        job.run(call_new)
+        job.replace(2)
+        job.run(catch_up_both, ranks=[2])
+        job.submit(flush_new, ranks=[0, 1])
+        [outcome] = job.attempt(first_step, ranks=[2])
+        assert isinstance(outcome.error, ssp_coll.DeadlockError), outcome
+        assert job.values([0, 1]) == [0, 0]
