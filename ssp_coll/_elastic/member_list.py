@@ -104,3 +104,10 @@ class MemberList:
     def has_majority(self) -> bool:
         """Whether the living are most of those that are not known to be dead."""
         return len(self.having(Standing.ALIVE)) > len(self.having(Standing.OUT))
+
+    def may_be_cut_off(self, process: Process) -> bool:
+        """Whether those that are out may be a majority that lives on, beyond a partition."""
+        out = self.having(Standing.OUT)
+        contacts = [self.holders[rank].contact for rank, _ in (process, *out)]
+        hosts = {contact.host for contact in contacts if contact}
+        return len(out) > len(self.having(Standing.ALIVE)) and len(hosts) > 1

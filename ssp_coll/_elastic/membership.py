@@ -74,6 +74,8 @@ class Membership:
         self._result: list[Any] = ["", 0, []]
         self._outcome: Any = None
         self._epoch = 0
+        self._last_members: list[Process] = []
+        """Those of the newest epoch that was decided."""
         self._own_token = ""
         self._wary = False
         """Whether a process is out of reach, so that others may be too."""
@@ -273,7 +275,8 @@ class Membership:
             return
         cancels = proposal != self.proposal and not proposal.gentle
         self.proposal, self._result = proposal, result
-        self._wary &= not self._is_decided()
+        if self._is_decided():
+            self._wary, self._last_members = False, proposal.members
         if cancels:
             self._interrupt()
         self.changed.notify_all()
@@ -283,7 +286,8 @@ class Membership:
         peers = self._links.peers
         states = [peers[each].heard if each in peers else {} for each in alive if each != self.me]
         states.insert(alive.index(self.me), self._state)
-        if all(state.get("ended") for state in states) and self.member_list.has_majority():
+        silent = set(self.member_list.having(Standing.OUT)).intersection(self._last_members)
+        if all(state.get("ended") for state in states) and len(alive) > len(silent):
             return self._conclude(_FINISHED, None)
         proposal = self.proposal
         if not proposal or proposal.token != self._own_token or proposal.members != alive:
@@ -399,6 +403,8 @@ class Membership:
         alive = [rank for rank, _ in self.member_list.having(Standing.ALIVE)]
         # A side that fails for want of a majority has no say.
         voted_out = self.member_list.having(Standing.OUT) if status != "failed" else []
+        if status == "failed" and self.member_list.may_be_cut_off(self.me):
+            return  # The launcher would end the other side too.
         if self._folder and not self._folder.has_gone_on_without(*self.me):
             with suppress(UsageError):  # The job does not depend on it.
                 self._folder.write_state(status, self._epoch, alive, self._unrecorded, voted_out)

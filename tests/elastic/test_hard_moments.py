@@ -213,17 +213,18 @@ def close(comm):
 def test_a_rank_that_has_ended_and_is_cut_off_has_no_say():
     with hosts(2, net="10.91.0.{}/24") as (one, other):
         prefixes = [one.enter] + [other.enter] * 3
-        with LastingJob(4, 1, transport="tcp", timeout=2.0, prefixes=prefixes) as job:
+        with LastingJob(4, 1, transport="tcp", timeout=4.0, prefixes=prefixes) as job:
+            folder = JobFolder(job.variables["SSP_JOB_DIR"])
             job.run(count, delivery="once")
             job.submit(close, ranks=[0])
             job.forget(0)
             assert job.run(count, delivery="once") == [3] * 3
             one.ip("link set dev net down")
-            time.sleep(4)
-            assert job.run(count, delivery="once") == [3] * 3
             assert isinstance(job.outcomes([0])[0].error, PeerLostError)
+            assert folder.state()["status"] == "running"  # Or a launcher would end the job.
+            assert job.run(count, delivery="once") == [3] * 3
             job.finish()
-            state = JobFolder(job.variables["SSP_JOB_DIR"]).state()
+            state = folder.state()
             assert (state["status"], state["alive"]) == ("finished", [1, 2, 3])
 
 

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -227,6 +228,45 @@ def test_a_replacement_that_cannot_fall_into_step_drops_out_alone():
         job.forget(2)
         assert job.values() == [2, 2]
         assert "could not fall into step" in job.warnings[0][-1]
+
+
+def end_of_loop(comm, pause):
+    """None is for a replacement that is past the barrier."""
+    if pause is not None:
+        time.sleep(pause)
+        comm.barrier()
+    return ssp_coll.flush("count")
+
+
+def test_replacements_fall_into_step_with_a_slow_survivor():
+    with LastingJob(3, 1, timeout=10.0) as job:
+        job.run(count)
+        for rank in 1, 2:
+            job.kill(rank)
+            job.run(count)
+            job.replace(rank)
+            job.run(catch_up_count, ranks=[rank])
+        job.run(count)
+        for rank, pause in enumerate([1.5, None, 0]):
+            job.submit(end_of_loop, pause, ranks=[rank])
+        assert job.values() == [3] * 3
+
+
+def close(comm):
+    comm.close()
+
+
+def test_a_rank_that_was_voted_out_earlier_does_not_keep_the_job_from_finishing():
+    with LastingJob(3, 2, timeout=2.0) as job:
+        job.run(count)
+        job.signal(2, signal.SIGSTOP)
+        job.forget(2)
+        job.run(count)
+        job.submit(close, ranks=[0])
+        time.sleep(0.5)
+        job.kill(1)
+        job.values()
+        assert JobFolder(job.variables["SSP_JOB_DIR"]).state()["status"] == "finished"
 
 
 def test_latest_groups_and_builtins_go_on_among_the_living():
