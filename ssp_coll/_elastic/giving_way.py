@@ -80,11 +80,8 @@ class WayGiver:
 
     def _unstick(self, survey: Survey, rank: int, stuck: set[int]) -> bool:
         """Returns whether it has done anything that may help."""
-        needs = [
-            (survey.awaited(peer, wait).get(rank), wait.needs)
-            for peer in stuck - {rank}
-            for wait in survey.states[peer].waits
-        ]
+        theirs = [(peer, wait) for peer in stuck - {rank} for wait in survey.states[peer].waits]
+        needs = [(survey.awaited(peer, wait).get(rank), wait.needs) for peer, wait in theirs]
         keys = [key for key, _ in needs]
         held = [name for group in [*self._job.groups.values()] for name in [*group.names.values()]]
         if any(isinstance(each, LastingTable) and each.fall_into_step(keys) for each in held):
@@ -98,7 +95,9 @@ class WayGiver:
         if any(self._give_way(name) for key, name in names.items() if key and key in awaited):
             return True
         if any(map(_waits_in_next_round, names.values())):
-            flushed = _flushes_held_up(survey, rank, stuck) & names.keys()
+            flushed = (
+                _flushes_held_up(survey.states[rank], [wait for _, wait in theirs]) & names.keys()
+            )
             if sum(self._give_way(names[key], flush=True) for key in flushed):
                 return True
         return "" in keys and any(map(self._attend_flush_all, [*self._job.groups.values()]))
@@ -158,13 +157,12 @@ def _waits_in_next_round(name: LastingAllreduce) -> bool:
     return bool(name.doubt and (pending := name.pending) and pending.own and not pending.flush)
 
 
-def _flushes_held_up(survey: Survey, rank: int, stuck: set[int]) -> set[str]:
+def _flushes_held_up(own: RankState, waits: list[Wait]) -> set[str]:
     return {
         key
-        for peer in stuck - {rank}
-        for wait in survey.states[peer].waits
+        for wait in waits
         for key, round, clock, _ in wait.needs
-        if clock == _engine.FOREVER and survey.states[rank].holds_up(key, (round, clock))
+        if clock == _engine.FOREVER and own.holds_up(key, (round, clock))
     }
 
 

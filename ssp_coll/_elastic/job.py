@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -113,8 +113,7 @@ class LastingJob:
         if self.forked:
             raise UsageError("This process is a forked child of a rank", code="E105")
         with self._changed:
-            while (self.changing or self.epoch is after) and not self.membership.over:
-                self._changed.wait(SIGNAL_CHECK_SECONDS)
+            self._wait_while(lambda: self.changing or self.epoch is after)
             self.check()
             due, self._warnings = self._warnings, []
             self.calm, epoch = True, self.epoch
@@ -144,9 +143,7 @@ class LastingJob:
             epoch.root.check_job()
         except SspError as error:
             self._note_trouble(epoch.proposal, error)
-            with self._changed:
-                while self.epoch is epoch and not membership.over:
-                    self._changed.wait(SIGNAL_CHECK_SECONDS)
+            self._wait_while(lambda: self.epoch is epoch)
         if membership.over and membership.is_shut_out():
             self.check()
         self.lease_ends = now + _LEASE_SECONDS
@@ -196,14 +193,18 @@ class LastingJob:
                 if not (failure or self.membership.over):
                     self.world.end()
                     self.membership.end()
-                    with self._changed:
-                        while not self.membership.over:
-                            self._changed.wait(SIGNAL_CHECK_SECONDS)
+                    self._wait_while(lambda: True)
             except BaseException as error:
                 failure = describe_exit(error) or "it was interrupted while it served"
                 raise
             finally:
                 self._stop(failure)
+
+    def _wait_while(self, condition: Callable[[], bool]) -> None:
+        """At most until the job is over."""
+        with self._changed:
+            while condition() and not self.membership.over:
+                self._changed.wait(SIGNAL_CHECK_SECONDS)
 
     @contextmanager
     def _calls_disowned(self) -> Iterator[None]:

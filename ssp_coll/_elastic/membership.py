@@ -19,7 +19,7 @@ from ssp_coll._bootstrap.job_folder import JobFolder
 from ssp_coll._bootstrap.messages import MessageSocket, describe_error, rebuild_error
 from ssp_coll._common.clock import AwakeClock
 from ssp_coll._common.wording import list_ranks
-from ssp_coll._elastic.links import Links
+from ssp_coll._elastic.links import Links, Loss
 from ssp_coll._elastic.member_list import Holder, MemberList, Process, RankContact, Standing
 from ssp_coll._errors import MismatchError, PeerLostError, SspError, UsageError
 
@@ -173,22 +173,25 @@ class Membership:
                     wanted, awaited = self._whom_to_hear()
                 news, lost = self._links.turn(wanted, awaited, self.timeout)
                 with self.changed:
-                    for sender, fields in news:
-                        self._hear(sender, fields)
-                    for loss in lost if self._admitted and not self.over else ():
-                        self._wary |= loss.standing is Standing.OUT
-                        if loss.standing is Standing.DEAD and loss.process in self.leavers:
-                            self.member_list.strike(loss.process, Standing.LEFT, "it has left")
-                        else:
-                            self.member_list.strike(*loss)
-                    if not self._admitted:
-                        self._gone |= {loss.process for loss in lost}
+                    self._take_in(news, lost)
         except Exception as error:
             with self.changed:
                 self._conclude(None, SspError(f"The membership thread failed: {error!r}"))
         finally:
             self._links.close()
             self._interrupt()
+
+    def _take_in(self, news: list[tuple[Process, dict[str, Any]]], lost: list[Loss]) -> None:
+        for sender, fields in news:
+            self._hear(sender, fields)
+        for loss in lost if self._admitted and not self.over else ():
+            self._wary |= loss.standing is Standing.OUT
+            if loss.standing is Standing.DEAD and loss.process in self.leavers:
+                self.member_list.strike(loss.process, Standing.LEFT, "it has left")
+            else:
+                self.member_list.strike(*loss)
+        if not self._admitted:
+            self._gone |= {loss.process for loss in lost}
 
     def _whom_to_hear(self) -> tuple[dict[Process, RankContact], list[Process]]:
         member_list = self.member_list

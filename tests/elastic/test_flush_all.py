@@ -6,7 +6,7 @@ import time
 import pytest
 
 import ssp_coll
-from support.lasting import LastingJob
+from support.lasting import LastingJob, close
 
 held = {}
 
@@ -210,10 +210,6 @@ def test_it_releases_a_name_that_only_peers_used_and_released(uses, loss):
         assert job.values()[0] == {"new": 10}
         job.run(release_new, ranks=[0])
         assert job.run(call_new) == [5 * len(job.living)] * len(job.living)
-
-
-def close(comm):
-    comm.close()
 
 
 def test_it_keeps_a_name_of_a_peer_that_has_only_ended():
@@ -428,10 +424,7 @@ def test_a_replacement_that_joins_between_two_names_of_it_flushes_the_second():
 def test_a_replacement_that_has_not_begun_a_round_joins_no_flush_unasked(first_step):
     with LastingJob(3, 2, timeout=10.0) as job:
         job.run(round_of_both)
-        job.kill(2)
-        job.run(call_new)
-        job.replace(2)
-        job.run(catch_up_both, ranks=[2])
+        job.kill_and_replace(2, call_new, catch_up_both)
         job.submit(flush_new, ranks=[0, 1])
         [outcome] = job.attempt(first_step, ranks=[2])
         assert isinstance(outcome.error, ssp_coll.DeadlockError), outcome

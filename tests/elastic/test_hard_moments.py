@@ -13,7 +13,7 @@ import ssp_coll
 from launch.namespaces import hosts
 from ssp_coll import DeadlockError, MismatchError, PeerLostError, UsageError
 from ssp_coll._bootstrap.job_folder import JobFolder
-from support.lasting import LastingJob
+from support.lasting import LastingJob, close
 from support.manual_job import free_port
 from support.ranks import on_ranks
 
@@ -204,10 +204,6 @@ def test_after_a_partition_only_a_majority_goes_on(sides):
                 assert "no majority" in str(outcome.error)
             if large > small:
                 assert [outcome.value for outcome in outcomes[small:]] == [large] * large
-
-
-def close(comm):
-    comm.close()
 
 
 def test_a_rank_that_has_ended_and_is_cut_off_has_no_say():

@@ -15,7 +15,7 @@ import ssp_coll
 from ssp_coll import DeadlockError, PeerLostError
 from ssp_coll._bootstrap.job_folder import JobFolder
 from ssp_coll._plans import ALGORITHMS
-from support.lasting import LastingJob
+from support.lasting import LastingJob, close
 from support.usage import descriptor_count
 
 SIZE, STALENESS, MOST_STEPS = 4, 2, 64
@@ -203,12 +203,8 @@ def test_a_replacement_falls_into_step_with_earlier_ones(size, replaced):
     with LastingJob(size, 1, timeout=5.0) as job:
         job.run(count)
         for rank in replaced:
-            job.kill(rank)
-            job.run(count)
-            others = list(job.living)
-            job.replace(rank)
-            job.run(catch_up_count, ranks=[rank])
-            job.submit(steps_from, 2, ranks=others)
+            job.kill_and_replace(rank, count, catch_up_count)
+            job.submit(steps_from, 2, ranks=[r for r in job.living if r != rank])
             job.submit(steps_from, 3, ranks=[rank])
             assert job.values() == [size] * size
         lost = JobFolder(job.variables["SSP_JOB_DIR"]).state()["lost"]
@@ -218,10 +214,7 @@ def test_a_replacement_falls_into_step_with_earlier_ones(size, replaced):
 def test_a_replacement_that_cannot_fall_into_step_drops_out_alone():
     with LastingJob(3, 2, timeout=10.0) as job:
         job.run(count)
-        job.kill(2)
-        job.run(count)
-        job.replace(2)
-        job.run(catch_up_count, ranks=[2])
+        job.kill_and_replace(2, count, catch_up_count)
         job.submit(steps_from, 3, ranks=[0, 1])
         [outcome] = job.attempt(steps_from, 2, ranks=[2])
         assert isinstance(outcome.error, DeadlockError), outcome
@@ -242,25 +235,17 @@ def test_replacements_fall_into_step_with_a_slow_survivor():
     with LastingJob(3, 1, timeout=10.0) as job:
         job.run(count)
         for rank in 1, 2:
-            job.kill(rank)
-            job.run(count)
-            job.replace(rank)
-            job.run(catch_up_count, ranks=[rank])
+            job.kill_and_replace(rank, count, catch_up_count)
         job.run(count)
         for rank, pause in enumerate([1.5, None, 0]):
             job.submit(end_of_loop, pause, ranks=[rank])
         assert job.values() == [3] * 3
 
 
-def close(comm):
-    comm.close()
-
-
 def test_a_rank_that_was_voted_out_earlier_does_not_keep_the_job_from_finishing():
     with LastingJob(3, 2, timeout=2.0) as job:
         job.run(count)
-        job.signal(2, signal.SIGSTOP)
-        job.forget(2)
+        job.stop(2)
         job.run(count)
         job.submit(close, ranks=[0])
         time.sleep(0.5)
@@ -389,8 +374,7 @@ def test_a_rank_that_was_voted_out_finishes_no_call_when_it_wakes(woken, leader)
         if leader == "died":
             job.kill(0)
         elif leader == "is stopped":
-            job.signal(0, signal.SIGSTOP)
-            job.forget(0)
+            job.stop(0)
         assert set(job.run(count)) == {len(job.living)}
         job.signal(woken, signal.SIGCONT)
         assert job.outcomes([woken])[0].error.code == "E202"
@@ -400,8 +384,7 @@ def test_a_rank_that_was_voted_out_finishes_no_call_when_it_wakes(woken, leader)
 def test_a_rank_that_wakes_among_the_dead_does_not_go_on_alone():
     with LastingJob(4, 1, timeout=2.0) as job:
         job.run(count)
-        job.signal(2, signal.SIGSTOP)
-        job.forget(2)
+        job.stop(2)
         job.kill(0)  # Its successor has no link on which to tell rank 2.
         assert job.run(count) == [2, 2]
         job.finish()

@@ -15,6 +15,10 @@ from ssp_coll import RankLostWarning
 from support.ranks import DEADLINE, RANK_MAIN, Job
 
 
+def close(comm):
+    comm.close()
+
+
 class LastingJob(Job):
     """`prefixes` gives each rank a command to start under. `living` is what the test knows."""
 
@@ -45,6 +49,17 @@ class LastingJob(Job):
     def kill(self, rank):
         self.signal(rank, signal.SIGKILL)
         self.forget(rank)
+
+    def stop(self, rank):
+        self.signal(rank, signal.SIGSTOP)
+        self.forget(rank)
+
+    def kill_and_replace(self, rank, call, catch_up):
+        """The survivors make `call` without the rank. Its replacement then runs `catch_up`."""
+        self.kill(rank)
+        self.run(call)
+        self.replace(rank)
+        self.run(catch_up, ranks=[rank])
 
     def forget(self, rank):
         self.living.remove(rank)
