@@ -5,9 +5,13 @@ import socket
 
 
 def free_port(host="127.0.0.1"):
+    """It is left in TIME_WAIT: a server can still bind it, but no other test is handed it."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.create_server((host, 0), family=family) as probe:
-        return probe.getsockname()[1]
+        port = probe.getsockname()[1]
+        with socket.create_connection((host, port)):
+            probe.accept()[0].close()
+        return port
 
 
 def rank_environments(size, host="127.0.0.1", port=None):

@@ -201,6 +201,9 @@ class Job:
                 try:
                     fields = link.recv()
                 except (EOFError, ConnectionError):
+                    # Its link closes before it prints its traceback.
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        self.processes[rank % len(self.processes)].wait(5)
                     pytest.fail(f"rank {rank} died\n{self._all_output()}", pytrace=False)
                 yield rank, Outcome(**fields)
 
